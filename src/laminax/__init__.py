@@ -1,0 +1,1 @@
+"""Deep learning from layer combinators, on JAX."""

@@ -1,0 +1,58 @@
+"""Exception types. Each carries a message for the user, which the commands print with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "DataError",
+    "LaminaxError",
+    "LayerError",
+    "MissingExtraError",
+    "TrainingError",
+]
+
+
+class LaminaxError(Exception):
+    """Something that the user can mend: says what failed, with which values, and what to do."""
+
+
+class ConfigError(LaminaxError, ValueError):
+    """An argument, a gin binding or a flag that cannot work."""
+
+
+class DataError(LaminaxError, ValueError):
+    """A file or a stream that cannot be read as asked."""
+
+
+class CheckpointError(LaminaxError):
+    """Stored weights or a run folder that cannot be read, written or fitted to the model."""
+
+
+class TrainingError(LaminaxError):
+    """A run that cannot go on."""
+
+
+class MissingExtraError(LaminaxError, ImportError):
+    """An optional dependency that is not installed."""
+
+
+class LayerError(LaminaxError):
+    """A layer that cannot run.
+
+    Inside `forward`, raise it with the rest of a sentence that starts with the layer: `LayerError("needs
+    an even width, got 3.")`. The call adds the layer's name and path, its inputs and where it was built.
+    """
+
+    located = False
+
+    def __init__(self, problem: str, hint: str = "") -> None:
+        super().__init__(problem)
+        self.hint = hint
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f' Did you mean "{nearest[0]}"?' if nearest else ""

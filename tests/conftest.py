@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import gin
+import pytest
+
+SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(autouse=True)
+def clean_gin():
+    yield
+    gin.clear_config()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data or $LAMINAX_TEST_DATA")
+    return SHARED_DATA
