@@ -1,0 +1,208 @@
+"""Opens a text file, however it was saved, as if it were plain UTF-8 with Unix line ends."""
+
+import codecs
+import gzip
+import io
+import itertools
+import logging
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TextIO
+
+from laminax.errors import DataError
+
+__all__ = ["open_text"]
+
+_CHUNK_BYTES = 1 << 18
+_SAVE_AS_UTF8 = "Save it as UTF-8."
+
+# UTF-32 comes first because its little-endian mark starts with UTF-16's.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_BINARY_KINDS = {
+    rb"PK\x03\x04": "a zip archive or a workbook",
+    rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file",
+    rb"%PDF-\d": "a PDF file",
+    rb"PAR1\x15": "a Parquet file",
+    rb"BZh\d1AY&SY": "a bzip2 archive",
+    rb"\xfd7zXZ": "an xz archive",
+    rb"\x28\xb5\x2f\xfd": "a Zstandard archive",
+}
+_CONTROL = re.compile("[\x00-\x08\x0e-\x19\x1c-\x1e]")
+# Windows-1252 text can be valid UTF-8 by chance (a German word that ends in ß, then a closing quote), so
+# only these count as evidence: Latin letters, punctuation, emoji, and two characters in a row.
+_SURELY_UTF8 = re.compile(
+    rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x9e][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}"
+    rb"|(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){2}"
+)
+_ASCII = bytes(range(128))
+_FOREIGN_WORD = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}")
+
+
+@contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    r"""Streams a text file in bounded memory. Every line end reads as "\n".
+
+    Gzip and the encoding (UTF-8, UTF-16 or Windows-1252) are told from the bytes, not from the name.
+    Opening or reading raises `DataError` if the file is missing, binary, damaged or in mixed encodings.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = pathlib.Path(folder, "menu.txt.gz")
+    ...     _ = path.write_bytes(gzip.compress("café\r\nthé\r\n".encode("utf-16")))
+    ...     with open_text(path) as file:
+    ...         list(file)
+    ['café\n', 'thé\n']
+    """
+    name = os.fspath(path)
+    with open_bytes(name) as chunks:
+        head = next(chunks, b"")
+        encoding, mark_length = _sniff(head, name)
+        utf8 = _as_utf8(itertools.chain([head[mark_length:]], chunks), encoding, name)
+        with io.TextIOWrapper(io.BufferedReader(_ChunkStream(utf8), _CHUNK_BYTES), "utf-8-sig") as file:
+            yield file
+
+
+@contextmanager
+def open_bytes(name: str) -> Iterator[Iterator[bytes]]:
+    """The file's bytes in large chunks, with gzip undone."""
+    with ExitStack() as stack:
+        try:
+            file = stack.enter_context(open(name, "rb"))
+            compressed = file.peek(2).startswith(b"\x1f\x8b")
+        except FileNotFoundError:
+            raise DataError(f"{name} does not exist.") from None
+        except OSError as error:
+            problem = (
+                "is a folder, not a file" if os.path.isdir(name) else f"cannot be read: {error.strerror}"
+            )
+            raise DataError(f"{name} {problem}.") from None
+        yield _chunks(stack.enter_context(gzip.GzipFile(fileobj=file)) if compressed else file, name)
+
+
+def _chunks(file: io.BufferedIOBase, name: str) -> Iterator[bytes]:
+    try:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise DataError(f"{name} is a damaged gzip file ({error}). Copy or download it again.") from None
+    except OSError as error:
+        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
+
+
+def _sniff(head: bytes, name: str) -> tuple[str | None, int]:
+    """The encoding that the first bytes show, if they show one, and the length of its mark."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding, len(mark)
+    for magic, kind in _BINARY_KINDS.items():
+        if re.match(magic, head):
+            raise DataError(f"{name} is {kind}, not a text file.")
+    if b"\0" in head:
+        share, encoding = max((_ascii_share(head, each), each) for each in ("utf-16-le", "utf-16-be"))
+        # Chinese in UTF-16 has little ASCII, but so does an ASCII file with a stray zero read as UTF-16.
+        if share >= 0.3 or (
+            share > 0.005 and (not head.isascii() or _has_controls(head.replace(b"\0", b"")))
+        ):
+            return encoding, 0
+    if _has_controls(head):
+        raise DataError(f"{name} is a binary file, not text.")
+    return None, 0
+
+
+def _has_controls(head: bytes) -> bool:
+    sample = head[:8192].decode("latin-1")
+    return len(_CONTROL.findall(sample)) > 2 + len(sample) // 20
+
+
+def _ascii_share(head: bytes, encoding: str) -> float:
+    """How much of the text is ASCII if `head` is in `encoding`; zero if it cannot be."""
+    try:
+        text = codecs.getincrementaldecoder(encoding)().decode(head[:8192])
+    except UnicodeDecodeError:
+        return 0.0
+    if not text or len(_CONTROL.findall(text)) > len(text) // 100:
+        return 0.0
+    return len(text.encode("ascii", "ignore")) / len(text)
+
+
+def _as_utf8(chunks: Iterator[bytes], encoding: str | None, name: str) -> Iterator[bytes]:
+    """Checks and transcodes. With no `encoding`, the first bytes that are not ASCII settle it."""
+    decoder = codecs.getincrementaldecoder(encoding or "utf-8")()
+    line = 1
+
+    def refuse(before: bytes, problem: str) -> DataError:
+        at = line + _count_lines(before)
+        return DataError(f"{name}, line {at}: {problem}")
+
+    for chunk, last in itertools.chain(zip(chunks, itertools.repeat(False)), [(b"", True)]):
+        if encoding != "cp1252":
+            try:
+                text = decoder.decode(chunk, last)
+                if not text.isascii():
+                    encoding = encoding or "utf-8"
+            except UnicodeDecodeError as error:
+                if encoding is not None:
+                    problem = f"the file is {encoding.upper()} up to here, then is not. Mend this line."
+                    raise refuse(error.object[: error.start].decode(encoding).encode(), problem) from None
+                encoding, chunk = "cp1252", error.object
+                _check_not_mixed(chunk, error.start, line, name)
+                logging.getLogger("laminax").info("%s is not UTF-8, so it is read as Windows-1252.", name)
+        if encoding == "cp1252":
+            text = _decode_windows(chunk, line, name)
+        utf8 = text.encode()
+        if (zero := utf8.find(0)) >= 0:
+            raise refuse(utf8[:zero], "a zero byte, so the file is binary or damaged.")
+        line += _count_lines(utf8)
+        yield utf8
+
+
+def _count_lines(data: bytes) -> int:
+    return data.count(b"\n") or data.count(b"\r")
+
+
+def _check_not_mixed(chunk: bytes, at: int, line: int, name: str) -> None:
+    """Refuses a chunk that holds UTF-8 although its byte `at`, or an earlier chunk, is not UTF-8."""
+    if found := _SURELY_UTF8.search(chunk):
+        line += _count_lines(chunk[: max(at, found.start())])
+        raise DataError(f"{name}, line {line}: the file mixes UTF-8 with another encoding. {_SAVE_AS_UTF8}")
+
+
+def _decode_windows(chunk: bytes, line: int, name: str) -> str:
+    if chunk.isascii():
+        return chunk.decode("ascii")
+    _check_not_mixed(chunk, 0, line, name)
+    # Western words have few accented letters in a row; Cyrillic, Greek and Chinese have nothing else.
+    sample = chunk[:8192]
+    foreign = sum(len(word[0]) for word in _FOREIGN_WORD.finditer(sample))
+    try:
+        if foreign <= 4 + len(sample.translate(None, _ASCII)) // 2:
+            return chunk.decode("cp1252")
+    except UnicodeDecodeError as error:
+        line += _count_lines(chunk[: error.start])
+    raise DataError(f"{name}, line {line}: the file is not UTF-8, UTF-16 or Windows-1252. {_SAVE_AS_UTF8}")
+
+
+class _ChunkStream(io.RawIOBase):
+    """An iterator of bytes as a file, so that `io` splits the lines at the speed of C."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = filter(None, chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        rest = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(rest))
+        buffer[:size], self._rest = rest[:size], rest[size:]
+        return size
