@@ -1,0 +1,135 @@
+"""What a checkpoint holds, and the manifest that describes it and vouches for it."""
+
+import json
+import operator
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from laminax.checkpoints import nested
+from laminax.checkpoints.arrays import STORABLE_DTYPES, Arrays, checksum
+from laminax.errors import CheckpointError
+
+FORMAT_VERSION = 1
+STATE_PREFIX = "__state__/"
+
+Manifest: TypeAlias = dict[str, Any]
+
+
+@dataclass
+class Checkpoint:
+    """One moment of a run.
+
+    `extras` is any nesting of dicts, lists, tuples, numbers, strings, bytes, None and NumPy arrays or
+    scalars. It comes back with the same types. `metrics` is what a store ranks its checkpoints by.
+
+    >>> Checkpoint(100, {"dense/kernel": np.eye(2)}, extras={"epoch": 3}).state
+    {}
+    """
+
+    step: int
+    weights: dict[str, np.ndarray]
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+    extras: dict = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Packed:
+    """A checkpoint that is known to be storable: JSON fields, and the arrays of its two files."""
+
+    fields: dict[str, Any]
+    weights: Arrays
+    state: Arrays
+
+    def manifest_text(self) -> str:
+        """The fields, a checksum of each array, and last a checksum of all that."""
+        checksums = {
+            "weights": {name: checksum(array) for name, array in self.weights.items()},
+            "state": {name: checksum(array) for name, array in self.state.items()},
+        }
+        manifest = {"format_version": FORMAT_VERSION, **self.fields, "checksums": checksums}
+        return _compact({**manifest, "checksum": zlib.crc32(_compact(manifest).encode())})
+
+
+def pack(checkpoint: Checkpoint) -> Packed:
+    """Checks a checkpoint and takes a snapshot of its containers. The arrays are not copied."""
+    if not isinstance(checkpoint.step, int | np.integer) or checkpoint.step < 0:
+        raise CheckpointError(f"A checkpoint's step must be an integer from 0 up, got {checkpoint.step!r}.")
+    extra_arrays: Arrays = {}
+    fields = {
+        "step": operator.index(checkpoint.step),
+        "metrics": nested.encode(_floats(checkpoint.metrics), {}, "metrics"),
+        "extras": nested.encode(checkpoint.extras, extra_arrays, "extras"),
+    }
+    state = _storable(checkpoint.state, "state") | extra_arrays
+    return Packed(fields, _storable(checkpoint.weights, "weights"), state)
+
+
+def parse_manifest(text: str | bytes, source: Path) -> Manifest:
+    """Checks the version first, since a newer format may compute its checksum in another way."""
+    manifest = json.loads(text)
+    version = manifest["format_version"]
+    if type(version) is int and version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{source} has format version {version}, and this laminax reads up to version {FORMAT_VERSION}."
+            " Upgrade laminax to open it."
+        )
+    if manifest.pop("checksum", None) != zlib.crc32(_compact(manifest).encode()):
+        raise ValueError("its description does not match its checksum")
+    return manifest
+
+
+def read_verified(file: Any, checksums: Mapping[str, int], prefix: str = "") -> Arrays:
+    """The arrays that a manifest lists, in its order, from an open safetensors file."""
+    arrays = {name: file.get_tensor(prefix + name) for name in checksums}
+    for name, array in arrays.items():
+        if checksum(array) != checksums[name]:
+            raise ValueError(f'"{name}" does not match its checksum')
+    return arrays
+
+
+def unpack(manifest: Manifest, weights: Arrays, state: Arrays | None) -> Checkpoint:
+    """The inverse of `pack`. With no `state`, the state and the extras are left empty."""
+    checkpoint = Checkpoint(manifest["step"], weights, metrics=nested.decode(manifest["metrics"], {}))
+    if state is not None:
+        checkpoint.state = {name: a for name, a in state.items() if not name.startswith(nested.ARRAY_PREFIX)}
+        checkpoint.extras = nested.decode(manifest["extras"], state)
+    return checkpoint
+
+
+def _compact(manifest: Manifest) -> str:
+    return json.dumps(manifest, allow_nan=False, separators=(",", ":"))
+
+
+def _floats(metrics: Mapping[str, Any]) -> dict[str, float]:
+    floats = {}
+    for name, value in metrics.items():
+        try:
+            floats[name] = float(value)
+        except (TypeError, ValueError):
+            raise CheckpointError(f"Cannot save metrics[{name!r}]: {value!r} is not a number.") from None
+    return floats
+
+
+def _storable(named: Mapping[str, Any], group: str) -> Arrays:
+    arrays = {}
+    for name, value in named.items():
+        place = f"Cannot save {group}[{name!r}]"
+        if not isinstance(name, str) or name.startswith(("__metadata__", STATE_PREFIX, nested.ARRAY_PREFIX)):
+            raise CheckpointError(f"{place}: that name is reserved or is not a string. Rename it.")
+        try:
+            array = np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise CheckpointError(f"{place}: it is not an array ({error}).") from error
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder("="))
+        if array.dtype not in STORABLE_DTYPES:
+            known = ", ".join(sorted(dtype.name for dtype in STORABLE_DTYPES))
+            raise CheckpointError(f"{place}: its dtype is {array.dtype}. These can be stored: {known}.")
+        arrays[name] = array
+    return arrays

@@ -1,0 +1,138 @@
+"""A checkpoint as a folder of three files, or as one safetensors file."""
+
+import os
+from pathlib import Path
+
+from laminax.checkpoints import atomic
+from laminax.checkpoints.arrays import Arrays, open_safetensors, write_safetensors
+from laminax.checkpoints.content import (
+    STATE_PREFIX,
+    Checkpoint,
+    Manifest,
+    Packed,
+    pack,
+    parse_manifest,
+    read_verified,
+    unpack,
+)
+from laminax.checkpoints.failures import DamagedCheckpointError, PathLike, reading, writing
+from laminax.errors import CheckpointError
+
+MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.safetensors"
+_METADATA_KEY = "laminax"
+
+
+def write_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> None:
+    """Writes a checkpoint folder, or replaces one. A crash leaves the old one or the new one, whole.
+
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     write_checkpoint(folder, Checkpoint(7, {"bias": np.ones(2)}, extras={"seen": (1, 2)}))
+    ...     read_checkpoint(folder).extras
+    {'seen': (1, 2)}
+    """
+    write_packed(Path(folder).resolve(), pack(checkpoint))
+
+
+def write_packed(folder: Path, packed: Packed) -> None:
+    """`write_checkpoint`, for a checkpoint that is already checked."""
+    with writing(folder):
+        for name in sorted(os.listdir(folder)) if folder.exists() else ():
+            if name not in (MANIFEST, WEIGHTS, STATE, ".DS_Store"):
+                raise CheckpointError(
+                    f"Cannot write a checkpoint to {folder}: that would delete {name}, which is no part of"
+                    " one. Move it, or choose another folder."
+                )
+        with atomic.scratch_folder(folder) as scratch:
+            write_safetensors(scratch / WEIGHTS, packed.weights)
+            write_safetensors(scratch / STATE, packed.state)
+            with (scratch / MANIFEST).open("wb") as file:
+                file.write(packed.manifest_text().encode())
+                file.flush()
+                os.fsync(file.fileno())
+            atomic.install(scratch, folder)
+
+
+def read_checkpoint(folder: PathLike, weights_only: bool = False) -> Checkpoint:
+    """Reads and verifies a checkpoint folder. `weights_only` leaves `state` and `extras` unread and empty.
+
+    Only bytes that are wrong or missing raise `DamagedCheckpointError`. A newer format, or a failure of the
+    system such as a refused permission, raises a plain `CheckpointError`.
+    """
+    while True:
+        before = identity(Path(folder))
+        try:
+            return _read_folder(atomic.locate(Path(folder)), weights_only)
+        except CheckpointError:
+            if identity(Path(folder)) == before:  # Otherwise a live run replaced or pruned it meanwhile.
+                raise
+
+
+def identity(folder: Path) -> tuple[str, int, int] | None:
+    """Changes whenever the folder is replaced or renamed. None if there is no such folder."""
+    with reading(folder):
+        for candidate in (folder, atomic.previous(folder.absolute()), folder):
+            try:
+                status = candidate.stat()
+            except FileNotFoundError:
+                continue
+            return candidate.name, status.st_ino, status.st_ctime_ns
+    return None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The verified content of a folder's checkpoint.json."""
+    path = _member(folder, MANIFEST)
+    with reading(path):
+        return parse_manifest(path.read_bytes(), path)
+
+
+def save_file(path: PathLike, checkpoint: Checkpoint) -> None:
+    """Writes a whole checkpoint as one safetensors file, atomically.
+
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save_file(f"{folder}/model.safetensors", Checkpoint(7, {"bias": np.ones(2)}))
+    ...     load_file(f"{folder}/model.safetensors").weights
+    {'bias': array([1., 1.])}
+    """
+    packed, target = pack(checkpoint), Path(path).resolve()
+    arrays = packed.weights | {STATE_PREFIX + name: array for name, array in packed.state.items()}
+    with writing(path), atomic.scratch_folder(target) as scratch:
+        write_safetensors(scratch / WEIGHTS, arrays, {_METADATA_KEY: packed.manifest_text()})
+        (scratch / WEIGHTS).replace(target)
+        atomic.sync_folder(target.parent)
+
+
+def load_file(path: PathLike, weights_only: bool = False) -> Checkpoint:
+    """Reads and verifies what `save_file` wrote. It fails as `read_checkpoint` does."""
+    with open_safetensors(Path(path)) as file:
+        text = (file.metadata() or {}).get(_METADATA_KEY)
+        if text is None:
+            raise CheckpointError(
+                f"{path} is a safetensors file, but not one that laminax saved by itself. If it is part of"
+                " a checkpoint or of a pretrained model, give the folder that holds it."
+            )
+        manifest = parse_manifest(text, Path(path))
+        weights = read_verified(file, manifest["checksums"]["weights"])
+        state = None if weights_only else read_verified(file, manifest["checksums"]["state"], STATE_PREFIX)
+        return unpack(manifest, weights, state)
+
+
+def _read_folder(folder: Path, weights_only: bool) -> Checkpoint:
+    manifest = read_manifest(folder)
+
+    def read(name: str, group: str) -> Arrays:
+        with open_safetensors(_member(folder, name)) as file:
+            return read_verified(file, manifest["checksums"][group])
+
+    with reading(folder):
+        return unpack(manifest, read(WEIGHTS, "weights"), None if weights_only else read(STATE, "state"))
+
+
+def _member(folder: Path, name: str) -> Path:
+    """A missing file is damage. A missing folder is not."""
+    with reading(folder):
+        if name not in os.listdir(folder):
+            raise DamagedCheckpointError(f"{folder} is damaged, or is not a checkpoint: it has no {name}.")
+    return folder / name

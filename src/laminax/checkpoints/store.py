@@ -1,0 +1,220 @@
+"""The checkpoints of one run: written in the background, pruned, and found again after a crash."""
+
+import logging
+import math
+import os
+import re
+import shutil
+import threading
+import weakref
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from laminax.checkpoints import atomic, nested
+from laminax.checkpoints.content import Checkpoint, Packed, pack
+from laminax.checkpoints.failures import DamagedCheckpointError, PathLike, reading, writing
+from laminax.checkpoints.files import identity, read_checkpoint, read_manifest, write_packed
+from laminax.errors import CheckpointError, ConfigError
+
+logger = logging.getLogger("laminax")
+
+_DIGITS = r"([0-9]{8}|[1-9][0-9]{8,})"
+_STEP_FOLDER = re.compile(rf"step_{_DIGITS}|\.step_{_DIGITS}\.old")
+
+
+@dataclass(frozen=True)
+class _Record:
+    """What pruning needs to know of a checkpoint."""
+
+    metrics: dict[str, float]
+    permanent: bool
+    best_by: dict[str, str]
+
+
+class CheckpointStore:
+    """Keeps a run's last `keep` checkpoints, the best by each named metric, and the permanent ones.
+
+    All of that is recorded in the checkpoints, so a store opened with no metric ranks as the run did. One
+    store may write to a run at a time, while any number read it.
+
+    >>> import numpy as np, tempfile
+    >>> with tempfile.TemporaryDirectory() as run:
+    ...     store = CheckpointStore(run, keep=1, lowest="loss")
+    ...     for step, loss in [(10, 0.9), (20, 0.4), (30, 0.6), (40, 0.5)]:
+    ...         store.save(Checkpoint(step, {"bias": np.ones(2)}, metrics={"loss": loss}))
+    ...     store.wait()
+    ...     store.steps(), store.best_step()
+    ([20, 40], 20)
+    """
+
+    def __init__(
+        self, run_dir: PathLike, keep: int = 3, lowest: str | None = None, highest: str | None = None
+    ) -> None:
+        if not isinstance(keep, int) or keep < 1:
+            raise ConfigError(f"The number of checkpoints to keep must be 1 or more, got {keep!r}.")
+        self.directory = Path(run_dir).absolute() / "checkpoints"
+        self.keep = keep
+        self._best_by = {end: name for end, name in [("lowest", lowest), ("highest", highest)] if name}
+        self._writer: threading.Thread | None = None
+        self._failures: list[CheckpointError] = []
+        # Both by step, with the identity of the folder that they were true of.
+        self._known_records: dict[int, tuple[object, _Record]] = {}
+        self._known_damage: dict[int, object] = {}
+        weakref.finalize(self, _log_unseen, self._failures)
+
+    def save(self, checkpoint: Checkpoint, permanent: bool = False) -> None:
+        """Waits for the last write, then starts this one. Leave the arrays unchanged until it ends."""
+        self.wait()
+        self._writer = threading.Thread(
+            target=self._write, args=(pack(checkpoint), permanent), name="laminax-checkpoint", daemon=False
+        )
+        self._writer.start()
+
+    def wait(self) -> None:
+        """Returns when the last checkpoint is on the disk, or raises the reason why it is not."""
+        if self._writer is not None and self._writer.is_alive():
+            self._writer.join()
+        self.check()
+
+    def check(self) -> None:
+        """Raises, once, the error of a write that has failed. It never blocks."""
+        if self._failures:
+            raise self._failures.pop()
+
+    def steps(self) -> list[int]:
+        """The steps that are on the disk, oldest first. They are not verified."""
+        with reading(self.directory):
+            try:
+                names = os.listdir(self.directory)
+            except FileNotFoundError:
+                return []
+        return sorted({int(found[1] or found[2]) for found in map(_STEP_FOLDER.fullmatch, names) if found})
+
+    def folder(self, step: int) -> Path:
+        """The folder of a step, whether or not it exists."""
+        return self.directory / f"step_{step:08d}"
+
+    def best_step(self) -> int | None:
+        """The best step by `lowest`, or else by `highest`. None if no checkpoint has such a metric."""
+        return next(iter(self._best_steps(self._records(strict=True))), None)
+
+    def latest(self, repair: bool = False, weights_only: bool = False) -> Checkpoint | None:
+        """The newest whole checkpoint, or None if the run has none yet. Damaged ones are logged and skipped.
+
+        Only the run's writer may `repair`, which renames those aside and clears up after killed writes.
+        If all are damaged they stay in place, so that the next attempt fails too and does not start afresh.
+        """
+        if repair:
+            self.wait()
+        damaged: dict[int, DamagedCheckpointError] = {}
+        found = None
+        while found is None and (steps := set(self.steps()) - set(damaged)):
+            step = max(steps)
+            try:
+                found = read_checkpoint(self.folder(step), weights_only)
+            except DamagedCheckpointError as error:
+                damaged[step], self._known_damage[step] = error, identity(self.folder(step))
+                logger.warning("Skipping the checkpoint of step %d. %s", step, error)
+            except CheckpointError:
+                if step in self.steps():  # Otherwise a live run has pruned it, and has a newer one.
+                    raise
+        if damaged and found is None:
+            raise DamagedCheckpointError(
+                f"Every checkpoint in {self.directory} is damaged. {damaged[max(damaged)]} Restore one from"
+                " a backup, or move that folder away to start again."
+            )
+        if repair:
+            self._repair(list(damaged))
+        return found
+
+    def _repair(self, damaged: list[int]) -> None:
+        with writing(self.directory):
+            for step in damaged:
+                self._set_aside(step)
+            for step in self.steps():
+                atomic.settle(self.folder(step))
+            for stale in self.directory.glob(".step_*.tmp"):
+                shutil.rmtree(stale, ignore_errors=True)
+
+    def _set_aside(self, step: int) -> None:
+        folder = self.folder(step)
+        names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in count(1))
+        aside = atomic.locate(folder).rename(next(name for name in names if not name.exists()))
+        logger.warning("The damaged checkpoint of step %d is kept as %s.", step, aside)
+
+    def _write(self, packed: Packed, permanent: bool) -> None:
+        step = packed.fields["step"]
+        try:
+            with writing(self.folder(step)):
+                try:
+                    replaced = self._record(step)
+                except DamagedCheckpointError:
+                    self._set_aside(step)
+                    replaced = None
+                packed.fields["permanent"] = bool(permanent or (replaced and replaced.permanent))
+                packed.fields["best_by"] = self._ranking(self._records())
+                write_packed(self.folder(step), packed)
+                self._prune(step)
+        except CheckpointError as error:
+            self._failures.append(error)
+
+    def _prune(self, just_saved: int) -> None:
+        records = self._records()
+        kept = {just_saved, *sorted(records)[-self.keep :], *self._best_steps(records)}
+        for step, record in records.items():
+            if step not in kept and not record.permanent:
+                try:
+                    atomic.remove(self.folder(step))
+                except OSError as error:  # The new checkpoint is safe, so the run can go on.
+                    logger.warning("Cannot remove the old checkpoint %s: %s", self.folder(step), error)
+                self._known_records.pop(step, None)
+
+    def _record(self, step: int) -> _Record | None:
+        folder = self.folder(step)
+        while (current := identity(folder)) is not None:
+            if self._known_damage.get(step) == current:
+                raise DamagedCheckpointError(f"{folder} is damaged.")
+            known = self._known_records.get(step)
+            if known and known[0] == current:
+                return known[1]
+            try:
+                manifest = read_manifest(atomic.locate(folder))
+            except CheckpointError:
+                if identity(folder) == current:
+                    raise
+                continue
+            metrics = nested.decode(manifest["metrics"], {})
+            record = _Record(metrics, manifest.get("permanent", False), manifest.get("best_by", {}))
+            self._known_records[step] = current, record
+        return None
+
+    def _records(self, strict: bool = False) -> dict[int, _Record]:
+        """Oldest first. One that cannot be read is left out, so it neither counts as kept nor is pruned."""
+        records = {}
+        for step in self.steps():
+            try:
+                if record := self._record(step):
+                    records[step] = record
+            except CheckpointError as error:
+                if strict and not isinstance(error, DamagedCheckpointError):
+                    raise
+        return records
+
+    def _ranking(self, records: dict[int, _Record]) -> dict[str, str]:
+        recorded = (record.best_by for record in reversed(records.values()) if record.best_by)
+        return self._best_by or next(recorded, {})
+
+    def _best_steps(self, records: dict[int, _Record]) -> list[int]:
+        best = []
+        for end, metric in self._ranking(records).items():
+            values = {step: record.metrics.get(metric, math.nan) for step, record in records.items()}
+            if ranked := [step for step, value in values.items() if not math.isnan(value)]:
+                best.append((min if end == "lowest" else max)(ranked, key=values.__getitem__))
+        return best
+
+
+def _log_unseen(failures: list[CheckpointError]) -> None:
+    """A program that ends without `wait` still hears that its last checkpoint was lost."""
+    for failure in failures:
+        logger.error("%s", failure)
