@@ -36,6 +36,11 @@ def test_unmarked_utf16_needs_no_latin_letters(read, text, encoding):
     assert read(text.encode(encoding)) == text
 
 
+@pytest.mark.parametrize("text", ["id,text\n1,café\0\n", "id,text\n12,café\0\n"])
+def test_a_stray_zero_does_not_make_a_file_utf16(read, text):
+    assert read(text.encode()) == read(text.encode("cp1252")) == text
+
+
 def test_an_empty_file_is_empty_text(read):
     assert read(b"") == read(b"\xef\xbb\xbf") == read(gzip.compress(b"")) == ""
 
@@ -62,13 +67,14 @@ def test_mixed_encodings_are_refused_with_the_line(read, first, second, filler, 
     [
         (random.Random(0).randbytes(5000), "binary"),
         (b"PK\x03\x04abc", "zip archive"),
-        (b"one line\ntwo\0 lines\n", "line 2: a zero byte"),
+        (b"one line of plain text\n" * 9 + "two".encode("utf-16-le"), "line 10: zero bytes"),
+        ("un café très naïf\n".encode("mac_roman"), "Save it as UTF-8"),
         (gzip.compress(FILLER)[:-20], "damaged gzip"),
         (gzip.compress(b"abc")[:-8] + bytes(8), "damaged gzip"),
         ("очень хороший фильм\n".encode("cp1251"), "Save it as UTF-8"),
         ("é and €".encode()[:-1], "UTF-8 up to here"),
     ],
-    ids=["random", "zip", "zero", "cut gzip", "checksum", "cyrillic", "cut character"],
+    ids=["random", "zip", "appended utf-16", "mac", "cut gzip", "checksum", "cyrillic", "cut character"],
 )
 def test_what_is_not_text_is_refused(read, content, message):
     with pytest.raises(DataError, match=message):

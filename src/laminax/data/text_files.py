@@ -1,6 +1,7 @@
 """Opens a text file, however it was saved, as if it were plain UTF-8 with Unix line ends."""
 
 import codecs
+import functools
 import gzip
 import io
 import itertools
@@ -27,6 +28,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
+_UTF16 = ("utf-16-le", "utf-16-be")
 _BINARY_KINDS = {
     rb"PK\x03\x04": "a zip archive or a workbook",
     rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file",
@@ -43,8 +45,11 @@ _SURELY_UTF8 = re.compile(
     rb"[\xc2\xc3\xc5][\x80-\xbf]|\xe2[\x80-\x9e][\x80-\xbf]|\xf0\x9f[\x80-\xbf]{2}"
     rb"|(?:[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
+_ZEROS = re.compile(rb"\x00.?\x00")  # Exports leave a lone one after a text, which is harmless.
 _ASCII = bytes(range(128))
 _FOREIGN_WORD = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}")
+# Accented letters of Mac Roman and DOS that Windows-1252 shows as capitals or symbols inside a word.
+_MAC_OR_DOS_LETTER = re.compile(rb"[a-z](?:[\x83\x87\x88\x8a\x8e\x9f]|[\x82\x84][a-z])")
 
 
 @contextmanager
@@ -107,11 +112,8 @@ def _sniff(head: bytes, name: str) -> tuple[str | None, int]:
         if re.match(magic, head):
             raise DataError(f"{name} is {kind}, not a text file.")
     if b"\0" in head:
-        share, encoding = max((_ascii_share(head, each), each) for each in ("utf-16-le", "utf-16-be"))
-        # Chinese in UTF-16 has little ASCII, but so does an ASCII file with a stray zero read as UTF-16.
-        if share >= 0.3 or (
-            share > 0.005 and (not head.isascii() or _has_controls(head.replace(b"\0", b"")))
-        ):
+        evidence, encoding = max((_utf16_evidence(head[:8192], each), each) for each in _UTF16)
+        if evidence:
             return encoding, 0
     if _has_controls(head):
         raise DataError(f"{name} is a binary file, not text.")
@@ -123,15 +125,19 @@ def _has_controls(head: bytes) -> bool:
     return len(_CONTROL.findall(sample)) > 2 + len(sample) // 20
 
 
-def _ascii_share(head: bytes, encoding: str) -> float:
-    """How much of the text is ASCII if `head` is in `encoding`; zero if it cannot be."""
+def _utf16_evidence(sample: bytes, encoding: str) -> float:
+    """Grows with the spaces, line ends and ASCII that `sample` has in `encoding`; zero if it is not in it."""
     try:
-        text = codecs.getincrementaldecoder(encoding)().decode(head[:8192])
+        text = codecs.getincrementaldecoder(encoding)().decode(sample)
     except UnicodeDecodeError:
         return 0.0
-    if not text or len(_CONTROL.findall(text)) > len(text) // 100:
+    if not text or len(_CONTROL.findall(text)) > 1 + len(text) // 100:
         return 0.0
-    return len(text.encode("ascii", "ignore")) / len(text)
+    ascii_share = len(text.encode("ascii", "ignore")) / len(text)
+    gaps = sum(map(text.count, " \t\r\n"))
+    # One-byte text with a stray zero also decodes, but its spaces vanish into other characters.
+    keeps_gaps = gaps > 1 and 3 * gaps >= sum(map(sample.count, b" \t\r\n"))
+    return gaps + ascii_share if keeps_gaps or ascii_share > 0.5 else 0.0
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str | None, name: str) -> Iterator[bytes]:
@@ -155,14 +161,19 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str | None, name: str) -> Iterat
                     raise refuse(error.object[: error.start].decode(encoding).encode(), problem) from None
                 encoding, chunk = "cp1252", error.object
                 _check_not_mixed(chunk, error.start, line, name)
-                logging.getLogger("laminax").info("%s is not UTF-8, so it is read as Windows-1252.", name)
+                _announce_windows(name)
         if encoding == "cp1252":
             text = _decode_windows(chunk, line, name)
         utf8 = text.encode()
-        if (zero := utf8.find(0)) >= 0:
-            raise refuse(utf8[:zero], "a zero byte, so the file is binary or damaged.")
+        if 0 in utf8 and (zeros := _ZEROS.search(utf8)):
+            raise refuse(utf8[: zeros.start()], "zero bytes, so the file is damaged or mixes encodings.")
         line += _count_lines(utf8)
         yield utf8
+
+
+@functools.lru_cache(maxsize=16)  # Readers open a file several times; users need to hear it once.
+def _announce_windows(name: str) -> None:
+    logging.getLogger("laminax").info("%s is not UTF-8, so it is read as Windows-1252.", name)
 
 
 def _count_lines(data: bytes) -> int:
@@ -183,8 +194,9 @@ def _decode_windows(chunk: bytes, line: int, name: str) -> str:
     # Western words have few accented letters in a row; Cyrillic, Greek and Chinese have nothing else.
     sample = chunk[:8192]
     foreign = sum(len(word[0]) for word in _FOREIGN_WORD.finditer(sample))
+    accented = len(sample.translate(None, _ASCII))
     try:
-        if foreign <= 4 + len(sample.translate(None, _ASCII)) // 2:
+        if foreign <= accented // 2 and len(_MAC_OR_DOS_LETTER.findall(sample)) <= accented // 4:
             return chunk.decode("cp1252")
     except UnicodeDecodeError as error:
         line += _count_lines(chunk[: error.start])
