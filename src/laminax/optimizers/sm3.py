@@ -1,0 +1,98 @@
+"""SM3, which keeps one vector for each axis of a weight."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from laminax import trees
+from laminax.config import configurable
+from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
+from laminax.optimizers.formulas import average
+from laminax.optimizers.settings import require
+
+__all__ = ["SM3"]
+
+
+@configurable
+class SM3(Optimizer):
+    """Adagrad in sublinear memory (Anil et al., 2019, algorithm SM3-II). For a matrix:
+
+        v[i, j] = min(rows[i], columns[j]) + g[i, j]**2
+        rows, columns = the largest v in each row, and in each column
+        m = momentum * m + (1 - momentum) * (g / sqrt(v) + weight_decay * w)
+        w -= learning_rate * m
+
+    With `second_moment_averaging` below 1, the direction comes from a `v` that is a moving average with
+    that decay, and the length from the sum above. Slots for that average, and for `m`, exist only if the
+    optimizer is built with a value that uses them.
+
+    >>> jax.tree.map(jnp.shape, SM3(momentum=0).init(jnp.zeros((512, 64))))
+    {'sums': ((512,), (64,))}
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 0.01,
+        momentum: float = 0.9,
+        second_moment_averaging: float = 1.0,
+        weight_decay: float = 0.0,
+        *,
+        clip_grad_norm: float | None = None,
+        frozen: Patterns = (),
+        no_decay: Patterns = (),
+        lr_multipliers: Multipliers = None,
+    ) -> None:
+        require(self, "at least 0 and below 1", momentum=momentum)
+        require(self, "from 0 to 1", second_moment_averaging=second_moment_averaging)
+        require(self, "at least 0", weight_decay=weight_decay)
+        super().__init__(
+            learning_rate,
+            clip_grad_norm,
+            frozen=frozen,
+            no_decay=no_decay,
+            lr_multipliers=lr_multipliers,
+            weight_decay=weight_decay,
+        )
+        # A hyperparameter with no slots behind it is left out, since changing it would do nothing.
+        if momentum > 0:
+            self.opt_params["momentum"] = float(momentum)
+        if second_moment_averaging < 1:
+            self.opt_params["second_moment_averaging"] = float(second_moment_averaging)
+
+    def init(self, weights: Array) -> Slots:
+        def vectors() -> tuple[Array, ...]:
+            return tuple(jnp.zeros(size, weights.dtype) for size in weights.shape or (1,))
+
+        slots: Slots = {"sums": vectors()}
+        if "second_moment_averaging" in self.opt_params:
+            slots["averages"] = vectors()
+        if "momentum" in self.opt_params:
+            slots["momentum"] = jnp.zeros_like(weights)
+        return slots
+
+    def update(
+        self, step: Step, grads: Array, weights: Array, slots: Slots, opt_params: Params
+    ) -> tuple[Array, Slots]:
+        slots = dict(slots)
+        move, slots["sums"] = _normalized(grads, _bound(slots["sums"]) + grads**2)
+        if "averages" in slots:
+            square = average(_bound(slots["averages"]), grads**2, opt_params["second_moment_averaging"])
+            direction, slots["averages"] = _normalized(grads, square)
+            move = direction * (trees.norm(move) / (trees.norm(direction) + 1e-16))
+        move = move + opt_params["weight_decay"] * weights
+        if "momentum" in slots:
+            move = slots["momentum"] = average(slots["momentum"], move, opt_params["momentum"])
+        return weights - opt_params["learning_rate"] * move, slots
+
+
+def _bound(vectors: tuple[Array, ...]) -> Array:
+    """For each element, the least of the values that its axes hold."""
+    return functools.reduce(jnp.minimum, jnp.meshgrid(*vectors, indexing="ij", sparse=True))
+
+
+def _normalized(grads: Array, square: Array) -> tuple[Array, tuple[Array, ...]]:
+    """`grads / sqrt(square)` with 0 / 0 as 0, and the largest square in each slice of each axis."""
+    axes = range(square.ndim)
+    largest = tuple(square.max(axis=[other for other in axes if other != axis], initial=0) for axis in axes)
+    return jnp.where(square > 0, grads * jax.lax.rsqrt(square), 0).reshape(grads.shape), largest
