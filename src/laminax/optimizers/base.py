@@ -149,6 +149,7 @@ class Optimizer:
         new_slots = _pack(weight_tree, list(slots_by_path.values()))
         if store_slots:
             self._store(new_slots)
+        # A norm of the old weights would make XLA copy each one before it updates it in place.
         metrics = {"gradients_l2": length, "weights_l2": trees.norm([weights[path] for path in moving])}
         return jax.tree.unflatten(jax.tree.structure(weight_tree), weights.values()), new_slots, metrics
 
@@ -220,7 +221,7 @@ def _pack(weight_tree: Tree, slots: list[Slots]) -> Slots:
 
 
 def _unpack(weight_tree: Tree, slots: Slots) -> list[Slots]:
-    structure = jax.tree.structure(weight_tree)
+    structure: Any = jax.tree.structure(weight_tree)
     if isinstance(weight_tree, dict):
         if isinstance(slots, dict) and slots.keys() == weight_tree.keys():
             return structure.flatten_up_to(slots)

@@ -1,0 +1,1 @@
+"""Supervised training: the compiled step, the loop, tasks, callbacks and schedules."""
