@@ -1,0 +1,147 @@
+"""Finds the header in a grid of cells, from a delimited file or a sheet, and names the rows under it."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from laminax.data.tables.rows import (
+    MAX_CELL_CHARS,
+    MAX_COLUMNS,
+    Row,
+    Table,
+    Wanted,
+    cell_text,
+    check_columns,
+    column_key,
+    error_at,
+    shown,
+)
+from laminax.errors import DataError
+
+MAX_TITLE_ROWS = 50
+_SAMPLE_ROWS = 200
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[Any]
+
+
+class Header(NamedTuple):
+    """The likeliest header of a sample: its place there, its names, and how many wanted columns it has."""
+
+    position: int
+    names: list[str]
+    n_found: int
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def take_sample(records: Iterator[Record]) -> list[Record]:
+    """Takes the first rows that are not empty; fewer if they are large."""
+    sample: list[Record] = []
+    size = 0
+    for record in records:
+        if not all(map(is_empty, record.cells)):
+            sample.append(record)
+            size += sum(len(cell_text(cell)) + 1 for cell in record.cells)
+            if len(sample) == _SAMPLE_ROWS or size > MAX_CELL_CHARS:
+                break
+    return sample
+
+
+def find_header(sample: Sequence[Record], wanted: Wanted) -> Header:
+    """The first row with the most wanted columns or, if none has any, the first as full as a data row."""
+    keys = set(map(column_key, wanted.values()))
+    filled = [sum(not is_empty(cell) for cell in record.cells) for record in sample]
+    usual = Counter(filled).most_common(1)[0][0] if sample else 0
+    best, best_rank = Header(0, [], 0), (-1, False)
+    for position, (line, cells) in enumerate(sample[: MAX_TITLE_ROWS + 1]):
+        names = [cell_text(cell).strip() for cell in cells]
+        n_found = len(keys.intersection(map(column_key, names)))
+        under_data = position and sample[position - 1].line == line - 1 and filled[position - 1] >= usual
+        if n_found == 1 and under_data:
+            n_found = 0  # A value that happens to spell the column's name.
+        rank = (n_found, filled[position] + (names[0] == "") >= (min(usual, 2) if n_found else usual))
+        if rank > best_rank:
+            best, best_rank = Header(position, names, n_found), rank
+    return best
+
+
+def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, sparse: bool = False) -> Table:
+    """The table under the header. Rows of a `sparse` grid, a sheet, leave out their last empty cells."""
+    sample = take_sample(records)
+    if not sample:
+        raise DataError(f"{path} is empty.")
+    position, names, _ = find_header(sample, wanted)
+    check_columns(path, names, wanted)
+    if position:
+        title = shown(" ".join(map(cell_text, sample[0].cells)).strip())
+        logging.getLogger("laminax").info(
+            '%s: the header is line %d. The title above it ("%s") is skipped.',
+            path,
+            sample[position].line,
+            title,
+        )
+    body = sample[position + 1 :]
+    used = max(_used_width(record.cells) for record in sample[position:])
+    width = used if sparse else min(used, len(names))
+    # A separator may end every row and not the header. On some rows only, it shows shifted cells.
+    longest = max(len(names), min((len(record.cells) for record in body), default=0) if len(body) > 1 else 0)
+    columns = _distinct((names + [""] * width)[:width])
+    header_keys = list(map(column_key, names[:width]))
+
+    def rows() -> Iterator[Row]:
+        for line, cells in itertools.chain(body, records):
+            if all(map(is_empty, cells)):
+                continue
+            if sparse:
+                cells = cells[: _used_width(cells)]
+                cells += [None] * (width - len(cells))
+            if len(cells) != width and not (width < len(cells) <= longest and _used_width(cells) <= width):
+                raise error_at(path, line, _ragged(cells, width, unnamed=sparse or len(cells) == len(names)))
+            if width > 1 and _repeats_header(cells, header_keys):
+                raise error_at(path, line, "the header appears again, as when files are joined. Delete it.")
+            yield Row(path, line, dict(zip(columns, cells, strict=False)))
+
+    return Table(path, columns, rows())
+
+
+def check_width(path: str, record: Record) -> None:
+    if len(record.cells) > MAX_COLUMNS:
+        raise error_at(path, record.line, f"the row is over the limit of {MAX_COLUMNS:,} columns.")
+
+
+def _repeats_header(cells: list[Any], keys: list[str]) -> bool:
+    return all(
+        isinstance(cell, str) and len(cell) <= 2 * len(key) + 8 and column_key(cell) == key
+        for cell, key in zip(cells, keys, strict=False)
+    )
+
+
+def _used_width(cells: list[Any]) -> int:
+    return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if not is_empty(cell)), 0)
+
+
+def _distinct(names: list[str]) -> tuple[str, ...]:
+    """Names for columns that have none or share one, so that no cell is lost."""
+    columns: dict[str, None] = {}
+    given = set(names)
+    for number, name in enumerate(names, 1):
+        if not name or name in columns:
+            while (name := f"{name or 'column'}_{number}") in given or name in columns:
+                pass
+        columns[name] = None
+    return tuple(columns)
+
+
+def _ragged(cells: list[Any], width: int, unnamed: bool) -> str:
+    if unnamed:
+        return f"column {_used_width(cells)} has a value but no name. Name it in the header, or clear it."
+    start = shown(" | ".join(cells))
+    advice = "Put a text that holds the separator or a line break in double quotes."
+    return f"the header has {width} columns but this row has {len(cells)} ({start}). {advice}"

@@ -1,0 +1,166 @@
+"""Turns a column of labels, or the tags of sentences, into training targets."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from laminax.data.tables.conll import Sentence
+from laminax.data.tables.numerals import read_numbers, readings
+from laminax.data.tables.rows import Row, error_at, listed, shown
+from laminax.errors import ConfigError, DataError, did_you_mean
+
+Task = Literal["classification", "regression"]
+
+_FEW_CLASSES = 20
+_MISSING = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|[-?]", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL)!)")
+_FORCE_CLASSES = "Mend it or, if the labels are classes, pass --task classification."
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A target for each row: int32 indices into `names`, or float32 numbers with no names."""
+
+    task: Task
+    names: tuple[str, ...]
+    targets: np.ndarray
+
+
+class _Label(NamedTuple):
+    text: str
+    path: str
+    line: int
+
+
+def read_labels(
+    rows: Iterable[Row], column: str, *, task: Task | None = None, names: Sequence[str] = ()
+) -> Labels:
+    """Reads `column` as classes or as numbers; the values decide unless `task` does.
+
+    For an evaluation file pass the `task` and `names` that training gave: any other label is refused.
+
+    >>> rows = [Row("a.csv", line, {"mood": mood}) for line, mood in enumerate(["Sad", "Glad", "Sad"], 2)]
+    >>> read_labels(rows, "mood")
+    Labels(task='classification', names=('Glad', 'Sad'), targets=array([1, 0, 1], dtype=int32))
+    """
+    if task not in (None, "classification", "regression"):
+        raise ConfigError(f'A column of labels is for "classification" or "regression", got "{task}".')
+    rows = list(rows)
+    if not rows:
+        raise DataError(f'There are no rows under the header, so "{column}" has no labels.')
+    labels = [_Label(row.text(column).strip(), row.path, row.line) for row in rows]
+    for text, path, line in labels:
+        if not text or _SPREADSHEET_ERROR.fullmatch(text):
+            raise error_at(
+                path, line, f'"{column}" is {text or "empty"}. Give the row a label, or delete it.'
+            )
+    if (task or ("classification" if names else _choose_task(labels))) == "regression":
+        return Labels("regression", (), _as_float32(read_numbers(rows, column, _FORCE_CLASSES), labels))
+    if not names and len(names := _class_names(labels)) == 1:
+        problem = f'Every "{column}" in {rows[0].path} is "{shown(names[0])}".'
+        raise DataError(f"{problem} Training needs at least two labels.")
+    return Labels("classification", tuple(names), _indices(labels, names))
+
+
+def read_tags(
+    sentences: Iterable[Sentence], *, names: Sequence[str] = ()
+) -> tuple[tuple[str, ...], list[np.ndarray]]:
+    """The tags' names, "O" first, and each sentence's int32 indices into them.
+
+    For an evaluation file pass the `names` that training gave: any other tag is refused.
+
+    >>> read_tags([Sentence("a.conll", (1, 2), ("Oslo", "won"), ("B-LOC", "O"))])
+    (('O', 'B-LOC'), [array([1, 0], dtype=int32)])
+    """
+    labels: list[_Label] = []
+    ends = []
+    for sentence in sentences:
+        if sentence.tags is None:
+            raise error_at(sentence.path, sentence.lines[0], "the words have no tags. Put one after each.")
+        labels += [
+            _Label(tag, sentence.path, n) for tag, n in zip(sentence.tags, sentence.lines, strict=True)
+        ]
+        ends.append(len(labels))
+    if not labels:
+        raise DataError("There are no sentences, so there are no tags.")
+    names = names or sorted(_class_names(labels), key=lambda name: name != "O")
+    return tuple(names), np.split(_indices(labels, names), ends[:-1])
+
+
+def _choose_task(labels: Sequence[_Label]) -> Task:
+    """Fractions, or many whole numbers that are not simply numbered classes, mean regression."""
+    texts = {label.text for label in labels}
+    # A leading zero marks a code, such as 007.
+    found = {text: options for text in texts if not re.match("0[0-9]", text) and (options := readings(text))}
+    if 2 * sum(label.text in found for label in labels) <= len(labels):
+        return "classification"
+    numbers = {min(options.values(), key=abs) for options in found.values()}
+    if not all(number.is_integer() for number in numbers):
+        return "regression"
+    numbered = (
+        min(numbers) in (0, 1) and max(numbers) < 1.1 * len(numbers) and len(labels) >= 2 * len(numbers)
+    )
+    if len(numbers) > _FEW_CLASSES and not numbered:
+        return "regression"
+    for text, path, line in labels:
+        if _MISSING.fullmatch(text):
+            raise error_at(path, line, f'"{text}" among numbers looks like a missing label. {_FORCE_CLASSES}')
+    return "classification"
+
+
+def _as_float32(numbers: list[float], labels: Sequence[_Label]) -> np.ndarray:
+    for index in np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max):
+        text, path, line = labels[int(index)]
+        raise error_at(path, line, f"{shown(text)} is too large for float32. Scale the labels down.")
+    return np.array(numbers, np.float32)
+
+
+def _identity(text: str) -> str:
+    """Equal for spellings that no reader could tell apart, and for 1 and 1.0."""
+    text = " ".join(unicodedata.normalize("NFC", text).split())
+    return whole[1] if (whole := re.fullmatch(r"(-?[0-9]+)(?:\.0+|,00?)", text)) else text
+
+
+def _likeness(text: str) -> str:
+    """Equal for spellings that may or may not be meant as one label."""
+    return unicodedata.normalize("NFKC", _identity(text)).casefold().removesuffix(".")
+
+
+def _first_uses(labels: Sequence[_Label]) -> Iterable[_Label]:
+    first: dict[str, _Label] = {}
+    for label in labels:
+        first.setdefault(label.text, label)
+    return first.values()
+
+
+def _class_names(labels: Sequence[_Label]) -> list[str]:
+    """Each class in its first spelling, sorted: numbers by value, then words."""
+    classes: dict[str, _Label] = {}
+    for label in _first_uses(labels):
+        first = classes.setdefault(_likeness(label.text), label)
+        if _identity(first.text) != _identity(label.text):
+            how = "case" if first.text.casefold() == label.text.casefold() else "how it is typed"
+            problem = f'"{shown(label.text)}" differs only in {how} from "{shown(first.text)}"'
+            advice = "Spell them alike, or rename one."
+            raise error_at(label.path, label.line, f"{problem} on line {first.line}. {advice}")
+    return sorted(
+        (label.text for label in classes.values()),
+        key=lambda name: (min(readings(name).values(), default=np.inf), name),
+    )
+
+
+def _indices(labels: Sequence[_Label], names: Sequence[str]) -> np.ndarray:
+    known = {_identity(name): index for index, name in enumerate(names)}
+    indices = {}
+    for text, path, line in _first_uses(labels):
+        if _identity(text) not in known:
+            alike = [name for name in names if _likeness(name) == _likeness(text)]
+            hint = f' Did you mean "{shown(alike[0])}"?' if alike else did_you_mean(shown(text), names)
+            problem = f'training never saw the label "{shown(text)}". Its labels are: {listed(names)}.'
+            raise error_at(path, line, problem + (hint or " Mend the label, or add it to the training file."))
+        indices[text] = known[_identity(text)]
+    return np.array([indices[label.text] for label in labels], np.int32)

@@ -1,0 +1,121 @@
+"""Excel workbooks, through openpyxl: the first visible sheet that has the wanted columns."""
+
+import datetime
+import logging
+import os
+import re
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import IO, Any
+
+from laminax.data.tables.grids import Record, check_width, find_header, table_from_grid, take_sample
+from laminax.data.tables.rows import Table, Wanted, check_cell_sizes, error_at, listed
+from laminax.data.text_files import open_bytes
+from laminax.errors import DataError, LaminaxError
+from laminax.extras import import_extra
+
+_MAX_ROWS = 1_048_576
+_MAX_UNPACKED_BYTES = 1 << 30
+_MAX_EXPANSION = 100  # Ordinary sheets unpack to between 5 and 30 times their size.
+_ALWAYS_ALLOWED_BYTES = 16 << 20
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
+
+
+@contextmanager
+def open_workbook(path: str, wanted: Wanted) -> Iterator[Table]:
+    with ExitStack() as stack:
+        file = stack.enter_context(tempfile.TemporaryFile())
+        with _reading(path):
+            _copy_checked(path, file)
+            book = stack.enter_context(closing(_load(file, formulas=False)))
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        headers = {sheet: find_header(take_sample(_records(path, file, sheet)), wanted) for sheet in sheets}
+        filled = [sheet for sheet in sheets if headers[sheet].names]
+        if not filled:
+            raise DataError(f"{path} is empty.")
+        chosen = max(filled, key=lambda sheet: (headers[sheet].n_found, len(headers[sheet].names) > 1))
+        table = table_from_grid(path, _records(path, file, chosen), wanted, sparse=True)
+        if others := [sheet.title for sheet in filled if sheet is not chosen]:
+            logging.getLogger("laminax").warning(
+                '%s: only the sheet "%s" is read, not: %s.', path, chosen.title, listed(others)
+            )
+        yield table
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    """A damaged workbook can raise nearly anything from the zip, XML and openpyxl code under it."""
+    try:
+        yield
+    except LaminaxError:
+        raise
+    except Exception as error:
+        problem = f"{path} cannot be read as an xlsx workbook ({str(error)[:100] or type(error).__name__})."
+        raise DataError(f"{problem} Save it again as xlsx with no password, or as CSV.") from error
+
+
+def _copy_checked(path: str, file: IO[bytes]) -> None:
+    """Copies the workbook out of any gzip, and refuses one that would unpack to fill memory."""
+    too_large = DataError(
+        f"{path} unpacks to over the limit for a workbook: 1 GiB, or {_MAX_EXPANSION} times its size. "
+        "Save it as CSV."
+    )
+    allowed = min(_MAX_UNPACKED_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * os.path.getsize(path)))
+    with open_bytes(path) as chunks:
+        for chunk in chunks:
+            file.write(chunk)
+            if file.tell() > allowed:
+                raise too_large
+    with zipfile.ZipFile(file) as archive:
+        if sum(part.file_size for part in archive.infolist()) > allowed:
+            raise too_large
+
+
+def _load(file: IO[bytes], formulas: bool) -> Any:
+    openpyxl = import_extra("openpyxl", "xlsx", "Reading a workbook")
+    with warnings.catch_warnings(action="ignore"):  # They concern styles, which we do not keep.
+        return openpyxl.load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
+
+
+def _records(path: str, file: IO[bytes], sheet: Any) -> Iterator[Record]:
+    formula_rows = _formula_rows(file, sheet.title)
+    with _reading(path):
+        for line, cells in _rows(sheet):
+            if line > _MAX_ROWS:
+                raise error_at(path, line, f"a sheet cannot have more than {_MAX_ROWS:,} rows.")
+            # A formula that no spreadsheet has calculated looks just like a blank cell with a style.
+            blanks = [c for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row")]
+            if blanks:
+                formulas = next(row for number, row in formula_rows if number == line)
+                if stale := [c.coordinate for c in blanks if formulas[c.column - 1].data_type == "f"]:
+                    advice = "Open the workbook in a spreadsheet and save it."
+                    raise error_at(path, line, f"the formula in {stale[0]} has no stored result. {advice}")
+            record = Record(line, list(map(_value, cells)))
+            check_width(path, record)
+            check_cell_sizes(path, line, record.cells)
+            yield record
+
+
+def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
+    sheet.reset_dimensions()  # Some programs store a wrong size, which would cut rows off.
+    return enumerate(sheet.iter_rows(), 1)
+
+
+def _formula_rows(file: IO[bytes], title: str) -> Iterator[tuple[int, Any]]:
+    with closing(_load(file, formulas=True)) as book:
+        yield from _rows(book[title])
+
+
+def _value(cell: Any) -> Any:
+    """The value as text, a number, a truth value or `None`."""
+    value = cell.value
+    if isinstance(value, str):
+        return _ESCAPED_CONTROL.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))  # 007 as the sheet shows it.
+    return value if value is None or isinstance(value, int | float) else str(value)

@@ -1,0 +1,142 @@
+"""Writes rows as CSV, TSV or JSON Lines. The file appears whole or not at all."""
+
+import gzip
+import io
+import logging
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from laminax.data.tables.formulas import guard
+from laminax.data.tables.reading import extension
+from laminax.data.tables.rows import cell_text, listed, to_json, unused_name
+from laminax.errors import DataError
+
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
+# Semicolons too, or a spreadsheet that separates by them would start a cell there.
+_NEEDS_QUOTES = {",": re.compile('[,;"\t\r\n]'), "\t": re.compile('["\t\r\n]')}
+
+
+class TableWriter:
+    """What `write_table` gives. `added` holds the added columns' names as written; `n_rows` counts."""
+
+    def __init__(
+        self, file: io.BufferedIOBase, path: str, columns: Sequence[str], added: Sequence[str]
+    ) -> None:
+        self._file, self._path = file, path
+        self._columns = dict.fromkeys(columns)
+        self._separator = _SEPARATORS[extension(path)]
+        self.added = _free_names(added, columns)
+        self.n_rows = 0
+        if self._separator:
+            self._write_line(_delimited([*columns, *self.added], self._separator))
+
+    def write(self, cells: Mapping[str, Any], *added: Any) -> None:
+        """Writes a row's cells, then one value for each added column."""
+        if len(added) != len(self.added) or not cells.keys() <= self._columns.keys():
+            raise DataError(
+                f"{self._path} has the columns {listed(self._columns)} and {len(self.added)} added, "
+                f"but a row has {listed(cells)} and {len(added)} added."
+            )
+        if self._separator:
+            self._write_line(_delimited([*map(cells.get, self._columns), *added], self._separator))
+        else:
+            self._write_line(to_json({**cells, **dict(zip(self.added, added, strict=True))}))
+        self.n_rows += 1
+
+    def _write_line(self, line: str) -> None:
+        with _writing(self._path):
+            # Half an emoji has no UTF-8; its escape is what JSON would have held.
+            self._file.write(line.encode("utf-8", "backslashreplace") + b"\n")
+
+
+@contextmanager
+def write_table(
+    path: str | os.PathLike[str],
+    columns: Sequence[str],
+    added: Sequence[str] = (),
+    *,
+    source: str | os.PathLike[str] | None = None,
+) -> Iterator[TableWriter]:
+    """Streams rows to a `.csv`, `.tsv` or `.jsonl` file, gzipped if the name ends in `.gz`.
+
+    The file replaces any older one only when the block ends without an error, and never replaces
+    `source`. An `added` column whose name is among `columns` gets a number, so no input is lost.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     with write_table(Path(folder, "out.csv"), ["text"], ["score"]) as writer:
+    ...         writer.write({"text": "=1+1"}, -0.5)
+    ...     print(Path(folder, "out.csv").read_text(), end="")
+    text,score
+    '=1+1,-0.5
+    """
+    name = os.fspath(path)
+    if extension(name) not in _SEPARATORS:
+        raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv or .jsonl.")
+    with suppress(OSError):
+        if source is not None and os.path.samefile(name, source):
+            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
+    with _replacing(name) as file:
+        yield TableWriter(file, name, columns, added)
+
+
+@contextmanager
+def _replacing(name: str) -> Iterator[io.BufferedIOBase]:
+    target = Path(os.path.realpath(name))
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    with _writing(name):
+        if target.exists() and not target.is_file():
+            raise DataError(f"{name} is a folder or a device, not a file. Choose another output file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        raw = partial.open("xb")
+    file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if name.lower().endswith(".gz") else raw
+    try:
+        with suppress(OSError):
+            shutil.copymode(target, partial)  # A private file stays private.
+        yield file
+        with _writing(name):
+            if file is not raw:
+                file.close()
+            raw.flush()
+            os.fsync(raw.fileno())
+            raw.close()
+            partial.replace(target)
+    finally:
+        for each in (file, raw):
+            with suppress(OSError):
+                each.close()
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{name} cannot be written: {error.strerror}.") from None
+
+
+def _free_names(added: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
+    names: list[str] = []
+    for name in added:
+        names.append(unused_name(name, [*columns, *names]))
+        if names[-1] != name:
+            logging.getLogger("laminax").warning(
+                'The input has a column "%s", so the new one is "%s".', name, names[-1]
+            )
+    return tuple(names)
+
+
+def _delimited(values: Iterable[Any], separator: str) -> str:
+    # Not `csv.writer`, which cannot be told to quote for a separator other than its own.
+    cells = [guard(cell_text(value)) if separator == "," else cell_text(value) for value in values]
+    needs_quotes = _NEEDS_QUOTES[separator].search
+    return separator.join(
+        '"' + cell.replace('"', '""') + '"' if needs_quotes(cell) else cell for cell in cells
+    )

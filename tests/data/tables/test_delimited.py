@@ -1,0 +1,147 @@
+import csv
+import gzip
+import io
+import os
+
+import pytest
+
+from laminax.data.tables import MAX_CELL_CHARS, open_table
+from laminax.errors import DataError
+
+ROWS = [
+    ("Café, really", "pos"),
+    ("NA", "neg"),
+    ('"No," she said', "neg"),
+    ("007", "null"),
+    ("a\nb\tc;", "pos"),
+]
+
+
+def spreadsheet(separator=",", header=("text", "label"), rows=ROWS, **options):
+    file = io.StringIO()
+    csv.writer(file, delimiter=separator, lineterminator="\n", **options).writerows([header, *rows])
+    return file.getvalue()
+
+
+CLEAN = spreadsheet()
+SAME_TABLE = {
+    "clean.csv": CLEAN,
+    "gzipped.CSV.gz": gzip.compress(CLEAN.encode()),
+    "windows.csv": CLEAN.replace("\n", "\r\n").encode("cp1252"),
+    "unicode.txt": spreadsheet("\t").encode("utf-16"),
+    "semicolons.csv": spreadsheet(";"),
+    "tabs.csv": spreadsheet("\t"),
+    "commas.tsv": CLEAN,
+    "quoted.tsv": spreadsheet("\t"),
+    "all_quoted.tsv": spreadsheet("\t", quoting=csv.QUOTE_ALL),
+    "padded.csv": spreadsheet(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "sep.csv": "sep=^\n" + spreadsheet("^"),
+    "title.csv": "Reviews, May\n\n" + spreadsheet(";"),
+    "padded_title.csv": "Text,\n,\nExported,today\n" + CLEAN,
+    "empty_rows.csv": "\n" + CLEAN.replace("NA,", ",\n  \n\nNA,") + ",,,\n",
+    "header.csv": spreadsheet(header=(" TEXT ", "La bel")),
+    "trailing.csv": spreadsheet(header=("text", "label", ""), rows=[(*row, "") for row in ROWS]),
+    "trailing_rows.csv": spreadsheet(rows=[(*row, "") for row in ROWS]),
+}
+
+
+@pytest.mark.parametrize("name", SAME_TABLE)
+def test_a_messy_file_reads_as_the_clean_one(save, read, name):
+    assert read(save(name, SAME_TABLE[name]), "text", "label") == ROWS
+
+
+def test_rows_carry_the_line_on_which_they_start(save):
+    with open_table(save("a.csv", 'sep=,\nTitle\n\nid,text\n1,"a\nb"\n\n2,c\n')) as table:
+        assert table.columns == ("id", "text")
+        assert [row.line for row in table] == [5, 8]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Open', "plain", 'shut"', 'a "b"'],
+        ['"Whole quote"', "plain"],
+        ['"Hi," he said', '"a, b"'],
+        ['"', "x"],
+    ],
+)
+def test_bare_quotes_in_tsv_are_text(save, read, texts):
+    last = save("a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in [*texts, 'a "b"']))
+    first = save("b.tsv", "text\tid\n" + "".join(f"{text}\t1\n" for text in [*texts, 'a "b"']))
+    assert read(last, "text")[:-1] == read(first, "text")[:-1] == [(text,) for text in texts]
+
+
+def test_tsv_quoting_is_noticed_however_late_it_starts(save, read):
+    rows = [("plain", "x")] * 3000 + ROWS
+    assert read(save("a.tsv", spreadsheet("\t", rows=rows)), "text", "label") == rows
+
+
+def test_a_single_column_keeps_its_commas(save, read):
+    path = save("a.csv", 'text\nGood, really\n"Bad, ""truly"""\nfine; ok\n')
+    assert read(path, "text") == [("Good, really",), ('Bad, "truly"',), ("fine; ok",)]
+
+
+def test_unnamed_and_repeated_columns_keep_their_cells(save, read):
+    path = save("a.csv", ",note,note,text,\n0,a,b,c,d\n")
+    assert read(path) == [{"column_1": "0", "note": "a", "note_3": "b", "text": "c", "column_5": "d"}]
+
+
+def test_a_missing_column_names_the_flag_and_the_columns(save, read):
+    path = save("reviews.csv", "Reviews\n\nid;text;label\n1;sentence;pos\n2;b;neg\n")
+    with pytest.raises(DataError) as error:
+        read(path, "sentence")
+    expected = 'has no column "sentence". Its columns are: id, text, label. Choose one with --text.'
+    assert str(error.value) == f"{path} {expected}"
+
+
+REFUSED = {
+    "a.csv, line 3: the header has 2 columns but this row has 3": "text,label\na,x\nb, c,x\n",
+    "a.csv, line 2: the header has 2 columns but this row has 3": "text,label\nb, c,\na,x\n",
+    "a.csv, line 3: the header has 2 columns but this row has 1": "text,label\na,x\nb\n",
+    "a.csv, line 2: a quote does not close": 'text,label\n"a,x\n"b, c",y\n',
+    "a.csv, line 3: a quote does not close": 'text,label\na,x\n"b,y\nc,z\n',
+    "a.csv, line 3: the header appears again": "text,label\na,x\n\ufeffText,label\nb,y\n",
+    'a.csv has 2 columns named "text"': "text,text,label\na,b,c\n",
+    "a.csv is empty": "\n",
+    "a.tsv, line 2: a quote opens here": 'label\ttext\nx\t"a\ny\tb"\n',
+    "a.csv, line 2: a cell is over the limit": "text,label\n" + "a" * (MAX_CELL_CHARS + 1) + ",x\n",
+    "a.csv, line 2: the row is over the limit": "text,label\n" + "a," * 20_000,
+    "a.csv, line 2: the line is over the limit": gzip.compress(b"text,label\n")
+    + gzip.compress(b"a" * 10**6) * 5000,
+    "a.csv, line 2: a quote is still open": gzip.compress(b'text,label\n"')
+    + gzip.compress((b"a" * 999 + b"\n") * 1000) * 5000,
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_ambiguous_or_too_large_is_refused(save, read, message):
+    with pytest.raises(DataError, match=message):
+        read(save(message[:5], REFUSED[message]), "text", "label")
+
+
+def test_a_cell_at_the_limit_is_read(save, read):
+    assert read(save("a.csv", "id,text\n1," + "a" * MAX_CELL_CHARS), "text") == [("a" * MAX_CELL_CHARS,)]
+
+
+def test_plain_text_is_one_text_a_line(save, read):
+    path = save("a.txt", '"Good", really\n\nreview\nBad, "truly"\n')
+    assert read(path, "review") == [('"Good", really',), ("review",), ('Bad, "truly"',)]
+    with pytest.raises(DataError, match=r'plain text.*"label" \(--label\)'):
+        read(path, "text", "label")
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_refused_rather_than_read_in_part(tmp_path, read):
+    os.mkfifo(tmp_path / "a.csv")
+    with pytest.raises(DataError, match="is a pipe"):
+        read(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize(
+    "name, n_rows", [("mrpc/train", 3668), ("mrpc/dev", 408), ("sst2/dev", 872), ("sst2/train", 67349)]
+)
+def test_glue_files_read_exactly(shared_data, read, name, n_rows):
+    path = shared_data / f"{name}.tsv"
+    header, *lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
+    assert len(lines) == n_rows
+    assert read(path) == [dict(zip(header.split("\t"), line.split("\t"), strict=True)) for line in lines]
