@@ -65,7 +65,7 @@ def read_safetensors(path: Path) -> Arrays:
     with open_safetensors(path) as file:
         for name in file.offset_keys():
             dtype = file.get_slice(name).get_dtype()
-            if dtype.startswith(("F4", "F6", "F8")):
+            if dtype.startswith(("F4", "F6_", "F8_")):
                 raise CheckpointError(
                     f'"{name}" in {path} is quantised ({dtype}), which laminax cannot read.'
                 )

@@ -41,6 +41,14 @@ def writing(path: PathLike) -> Iterator[None]:
         raise CheckpointError(f"Cannot write {path}: {_reason(error)}.") from error
 
 
+def missing_shards(index: PathLike, names: list[str]) -> CheckpointError:
+    """The error for an index whose weights lie in files that are not there."""
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return CheckpointError(
+        f"{index} needs shards that are missing: {listed}. Download or copy them into the same folder."
+    )
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, KeyError):
         return f"it lacks {error}"[:300]

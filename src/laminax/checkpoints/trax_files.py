@@ -1,0 +1,160 @@
+"""Reads Trax's `model.pkl.gz`, with its weights inline or in the file beside it."""
+
+import gzip
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laminax.checkpoints import pickles
+from laminax.checkpoints.arrays import BFLOAT16, STORABLE_DTYPES
+from laminax.checkpoints.failures import PathLike, reading
+from laminax.errors import CheckpointError
+
+__all__ = ["InputSignature", "TraxCheckpoint", "is_trax_checkpoint", "read_trax_checkpoint"]
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_MAX_SIGNATURE_PARTS = 10_000
+
+
+@dataclass(frozen=True)
+class InputSignature:
+    """Stands in for Trax's `ShapeDtype`."""
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+
+
+@dataclass
+class TraxCheckpoint:
+    """The leaves of a Trax model, depth first. The arrays may be read-only.
+
+    `state` includes the scalars that older Trax kept for `Dropout`. `step` is 0 if the file has none.
+    `input_signature` is an `InputSignature`, nested tuples of them, or None.
+    """
+
+    weights: list[np.ndarray]
+    state: list[np.ndarray]
+    step: int
+    input_signature: Any
+
+
+def is_trax_checkpoint(path: PathLike) -> bool:
+    """Whether `path` is a gzipped file, as Trax's are and ours never are. Its name does not count."""
+    with reading(path):
+        if not Path(path).is_file():
+            return False
+        with Path(path).open("rb") as file:
+            return file.read(2) == _GZIP_MAGIC
+
+
+def read_trax_checkpoint(path: PathLike) -> TraxCheckpoint:
+    """Reads what Trax's `Loop` or `save_to_file` wrote. Nothing in the file is ever run."""
+    path = Path(path)
+    with reading(path), gzip.open(path) as file:
+        if not is_trax_checkpoint(path):
+            raise CheckpointError(f"{path} is not a Trax checkpoint: those are gzipped, and this is not.")
+        saved = pickles.load(file, path, _allowed_names(path))
+        if file.read(1):  # gzip verifies its checksum only on reaching the end.
+            raise ValueError("bytes follow its pickle")
+        if not isinstance(saved, dict) or "flat_weights" not in saved:
+            raise CheckpointError(f"{path} is not a Trax checkpoint: it has no flat_weights.")
+        weights = saved["flat_weights"]
+        return TraxCheckpoint(
+            _read_sidecar(path) if isinstance(weights, int) else _leaves(weights),
+            _leaves(saved.get("flat_state", [])),
+            int(_leaves([saved.get("step", 0)])[0].item()),
+            _signature(saved.get("input_signature"), count()),
+        )
+
+
+def _read_sidecar(path: Path) -> list[np.ndarray]:
+    sidecar = path.with_name(path.name.removesuffix(".gz").removesuffix(".pkl") + ".weights.npy.gz")
+    if not sidecar.exists():
+        raise CheckpointError(
+            f"{path} keeps its weights in {sidecar.name}, which is missing. Copy it there too."
+        )
+    weights: list[np.ndarray] = []
+    with reading(sidecar), gzip.open(sidecar) as file:
+        while not weights or file.peek(1):
+            array = np.lib.format.read_array(file, allow_pickle=False)
+            if array.dtype not in STORABLE_DTYPES:
+                raise pickles.refusal(sidecar, f"an array of dtype {array.dtype}")
+            weights.append(array.view(BFLOAT16) if array.dtype == np.uint16 else array)
+    return weights
+
+
+def _leaves(values: Any) -> list[np.ndarray]:
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"it has a {type(values).__name__} where a list of arrays belongs")
+    for value in values:
+        if not isinstance(value, np.ndarray | float | int) or np.asarray(value).dtype.hasobject:
+            raise ValueError(f"it has a {type(value).__name__} where an array belongs")
+    return [np.asarray(value) for value in values]
+
+
+def _signature(value: Any, parts_seen: Iterator[int]) -> Any:
+    if next(parts_seen) > _MAX_SIGNATURE_PARTS:  # A short pickle can repeat one tuple a billion times.
+        raise ValueError(f"its input signature has over {_MAX_SIGNATURE_PARTS} parts")
+    if isinstance(value, list | tuple):
+        return tuple(_signature(part, parts_seen) for part in value)
+    if isinstance(value, np.ndarray):
+        return InputSignature(value.shape, value.dtype)
+    return value if isinstance(value, InputSignature) else None
+
+
+def _allowed_names(source: Path) -> dict[str, Any]:
+    def dtype(code: Any, *flags: Any) -> pickles.Unbuilt:
+        if isinstance(code, str) and re.fullmatch(r"[biufc][0-9]{1,2}", code):
+            code = np.dtype(code)
+        if not isinstance(code, np.dtype):
+            name = (
+                "object" if code in ("O4", "O8") else ascii(code[:20]) if isinstance(code, str) else "unknown"
+            )
+            raise pickles.refusal(source, f"an array of dtype {name}")
+        return pickles.Unbuilt(lambda state: code.newbyteorder(">") if state[1] == ">" else code)
+
+    names: dict[str, Any] = {
+        "numpy.dtype": dtype,
+        "numpy.ndarray": None,
+        "jax._src.array._reconstruct_array": _jax_array,
+        "jax._src.device_array.reconstruct_device_array": _jax_array,
+        "trax.shapes.ShapeDtype": lambda: pickles.Unbuilt(_shape_dtype),
+        "trax.supervised.history.History": lambda: {},
+    }
+    for core in ("numpy.core", "numpy._core"):
+        names[f"{core}.multiarray._reconstruct"] = lambda *empty: pickles.Unbuilt(_array_from_state)
+        names[f"{core}.multiarray.scalar"] = lambda dtype, data: _array(data, dtype, (), "C")
+        names[f"{core}.numeric._frombuffer"] = _array
+    for module in ("numpy", "jax.numpy", "ml_dtypes"):
+        names |= {f"{module}.{known.name}": known for known in STORABLE_DTYPES}
+    return names | {"numpy.bool_": np.dtype(bool)}
+
+
+def _array(data: Any, dtype: Any, shape: Any, order: Any) -> np.ndarray:
+    if not isinstance(dtype, np.dtype) or not isinstance(data, bytes | bytearray) or order not in ("C", "F"):
+        raise ValueError("an array in its pickle is malformed")
+    array = np.frombuffer(data, dtype).reshape(pickles.sizes(shape), order=order)
+    return array.astype(dtype.newbyteorder("="), copy=False)
+
+
+def _array_from_state(state: Any) -> np.ndarray:
+    _version, shape, dtype, is_fortran, data = state
+    return _array(data, dtype, shape, "F" if is_fortran else "C")
+
+
+def _jax_array(_reconstruct: Any, _arguments: Any, state: Any, _weak_type: Any) -> np.ndarray:
+    return _array_from_state(state)
+
+
+def _shape_dtype(state: Any) -> InputSignature:
+    fields = state if isinstance(state, dict) else state[1]  # A class with slots sends a pair.
+    if not isinstance(fields["dtype"], np.dtype):
+        raise ValueError("its input signature has no dtype")
+    shape = tuple(size.item() if isinstance(size, np.ndarray) else size for size in fields["shape"][:65])
+    pickles.sizes([size for size in shape if size not in (None, -1)])
+    return InputSignature(shape, fields["dtype"])
