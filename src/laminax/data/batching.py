@@ -1,0 +1,232 @@
+"""Stages that stack examples into batches, and take batches apart."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from laminax.config import configurable
+from laminax.data.streams import Example, Stage, State, Stream, check_count, other_pipeline
+from laminax.errors import ConfigError, DataError
+
+__all__ = ["Batch", "BucketByLength", "UnBatch", "batch", "bucket_by_length"]
+
+
+@configurable
+def Batch(batch_size: int) -> Stage:
+    """Stacks examples part by part, padding with zeros. The last batch holds whatever is left.
+
+    >>> list(Batch(2)([([1, 2], 7), ([3], 8), ([4], 9)]))[-1]
+    (array([[4]]), array([9]))
+    """
+    check_count("Batch", "batch_size", batch_size)
+    return lambda stream: Batched(stream, batch_size)
+
+
+def batch(generator: Iterable[Example], batch_size: int) -> Iterator[Example]:
+    """`Batch`, applied to a stream."""
+    return Batch(batch_size)(generator)
+
+
+class Batched(Stream):
+    def __init__(self, stream: Iterable[Example], batch_size: int) -> None:
+        super().__init__(stream)
+        self._batch_size = batch_size
+
+    def __next__(self) -> Example:
+        if examples := list(itertools.islice(self._upstreams[0], self._batch_size)):
+            return collate(examples)
+        raise StopIteration
+
+
+@configurable
+def UnBatch() -> Stage:
+    """Gives the rows of each batch as examples.
+
+    >>> list(UnBatch()([(["a", "b"], [1, 2])]))
+    [('a', 1), ('b', 2)]
+    """
+    return Unbatched
+
+
+class Unbatched(Stream):
+    def __init__(self, stream: Iterable[Example]) -> None:
+        super().__init__(stream)
+        self._rows: list[Example] = []  # Last first.
+
+    def __next__(self) -> Example:
+        while not self._rows:
+            self._rows = self._hold(_rows(next(self._upstreams[0]))[::-1])
+        return self._rows.pop()
+
+    def _save(self) -> State:
+        return {"rows": list(self._rows)}
+
+    def _restore(self, state: State) -> None:
+        self._rows = list(state["rows"])
+
+
+def _rows(batch: Example) -> list[Example]:
+    if isinstance(batch, Mapping):
+        return [dict(zip(batch, row, strict=True)) for row in _rows(tuple(batch.values()))]
+    if not isinstance(batch, tuple | list):
+        return list(batch)
+    sizes = [len(part) for part in batch]
+    if len(set(sizes)) > 1:
+        raise DataError(f"UnBatch needs parts with the same number of rows, got {sizes}.")
+    return list(zip(*batch, strict=True))
+
+
+@configurable
+def BucketByLength(
+    boundaries: Sequence[int],
+    batch_sizes: Sequence[int],
+    length_keys: Sequence[Any] | None = None,
+    length_axis: int = 0,
+    strict_pad_on_len: bool = False,
+) -> Stage:
+    """Batches examples of like length. Bucket `i` takes lengths up to `boundaries[i]`; one more, the rest.
+
+    A part is padded to its bucket's boundary, or to a power of two if it is under half of that and
+    `strict_pad_on_len` is off. When the stream ends, partly filled buckets come as smaller batches.
+
+    >>> examples = [([1, 2, 3],), ([1] * 7,), ([4, 5],)]
+    >>> [x.shape for (x,) in BucketByLength([4, 8], [2, 2, 1])(examples)]
+    [(2, 4), (1, 8)]
+    """
+    _check_buckets(boundaries, batch_sizes)
+
+    def length(example: Example) -> int:
+        return length_of(example, length_keys, length_axis)
+
+    return lambda stream: Bucketed(stream, length, boundaries, batch_sizes, strict_pad_on_len, length_axis)
+
+
+def bucket_by_length(
+    generator: Iterable[Example],
+    length_fn: Callable[[Example], int],
+    boundaries: Sequence[int],
+    batch_sizes: Sequence[int],
+    strict_pad_on_len: bool = False,
+) -> Iterator[Example]:
+    """`BucketByLength` with your own measure of length, applied to a stream."""
+    _check_buckets(boundaries, batch_sizes)
+    return Bucketed(generator, length_fn, boundaries, batch_sizes, strict_pad_on_len, axis=0)
+
+
+def _check_buckets(boundaries: Sequence[int], batch_sizes: Sequence[int]) -> None:
+    for size in batch_sizes:
+        check_count("BucketByLength", "each batch size", size)
+    if list(boundaries) != sorted(boundaries) or len(batch_sizes) < max(len(boundaries), 1):
+        raise ConfigError(
+            "BucketByLength needs rising boundaries, a batch size for each and one more for longer examples, "
+            f"got boundaries {list(boundaries)} and batch sizes {list(batch_sizes)}."
+        )
+
+
+class Bucketed(Stream):
+    def __init__(
+        self,
+        stream: Iterable[Example],
+        length: Callable[[Example], int],
+        boundaries: Sequence[int],
+        batch_sizes: Sequence[int],
+        strict: bool,
+        axis: int,
+    ) -> None:
+        super().__init__(stream)
+        self._length, self._boundaries, self._batch_sizes = length, boundaries, batch_sizes
+        self._strict, self._axis = strict, axis
+        self._buckets: list[list[Example]] = [[] for _ in batch_sizes]
+
+    def __next__(self) -> Example:
+        for example in self._upstreams[0]:
+            index = bisect.bisect_left(self._boundaries, self._length(example))
+            if index == len(self._buckets):
+                raise DataError(
+                    f"BucketByLength got an example of length {self._length(example)}, over the last boundary "
+                    f"({self._boundaries[-1]}). Add a batch size for longer examples, or use FilterByLength."
+                )
+            self._buckets[index].append(self._hold(example))
+            if len(self._buckets[index]) >= self._batch_sizes[index]:
+                return self._empty(index)
+        return next(self._empty(index) for index, bucket in enumerate(self._buckets) if bucket)
+
+    def _empty(self, index: int) -> Example:
+        examples, self._buckets[index] = self._buckets[index], []
+        boundary = self._boundaries[index] if index < len(self._boundaries) else 0
+
+        def padded_length(longest: int) -> int:
+            if self._strict or 2 * longest >= boundary:
+                return max(longest, boundary)
+            return 1 << max(longest - 1, 0).bit_length()
+
+        return collate(examples, padded_length, self._axis)
+
+    def _save(self) -> State:
+        return {"buckets": [list(bucket) for bucket in self._buckets]}
+
+    def _restore(self, state: State) -> None:
+        if len(state["buckets"]) != len(self._buckets):
+            raise other_pipeline(f"it has {len(state['buckets'])} buckets, not {len(self._buckets)}")
+        self._buckets = [list(bucket) for bucket in state["buckets"]]
+
+
+def length_of(example: Example, keys: Sequence[Any] | None, axis: int) -> int:
+    """The longest of an example's parts at `keys`: by default its first two, or all of a dict's."""
+    if isinstance(example, Mapping | tuple | list):
+        if keys is None:
+            keys = list(example) if isinstance(example, Mapping) else range(min(len(example), 2))
+        shapes = [np.shape(part_of(example, key)) for key in keys]
+    else:
+        shapes = [np.shape(example)]
+    if lengths := [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]:
+        return max(lengths)
+    raise DataError(f"An example has no length on axis {axis}: the parts measured have shapes {shapes}.")
+
+
+def part_of(example: Example, key: Any) -> Any:
+    try:
+        return example[key]
+    except (IndexError, KeyError, TypeError):
+        keys = list(example if isinstance(example, Mapping) else range(len(example)))
+        raise DataError(f"An example has no part {key!r}. Its parts are {keys}.") from None
+
+
+def collate(examples: Sequence[Example], padded_length: Callable[[int], int] = int, axis: int = 0) -> Example:
+    """One batch with the examples' structure. `padded_length` maps the longest size on `axis` to its own."""
+    first = examples[0]
+    layouts = {_layout(example) for example in examples}
+    if len(layouts) > 1:
+        raise DataError(f"The examples of a batch must be alike, got {' and '.join(sorted(layouts))}.")
+    if isinstance(first, Mapping):
+        return {key: _stack([each[key] for each in examples], padded_length, axis) for key in first}
+    if isinstance(first, tuple | list):
+        return tuple(_stack(parts, padded_length, axis) for parts in zip(*examples, strict=True))
+    return _stack(examples, padded_length, axis)
+
+
+def _layout(example: Example) -> str:
+    if isinstance(example, Mapping):
+        return f"the keys {sorted(example, key=str)}"
+    return f"{len(example)} parts" if isinstance(example, tuple | list) else "a bare value"
+
+
+def _stack(parts: Sequence[Any], padded_length: Callable[[int], int], axis: int) -> np.ndarray:
+    arrays = [np.asarray(part) for part in parts]
+    shapes = {array.shape for array in arrays}
+    if len(set(map(len, shapes))) > 1:
+        raise DataError(f"Cannot batch arrays with different numbers of axes: shapes {sorted(shapes)}.")
+    shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    if -len(shape) <= axis < len(shape):
+        shape[axis] = padded_length(shape[axis])
+    if shapes == {tuple(shape)}:
+        return np.stack(arrays)
+    # An empty list is float64 to NumPy, which must not turn the batch's token ids into floats.
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    stacked = np.zeros((len(arrays), *shape), np.result_type(*dtypes))
+    for row, array in zip(stacked, arrays, strict=True):
+        row[tuple(map(slice, array.shape))] = array
+    return stacked

@@ -1,0 +1,120 @@
+"""Stages that join other stages: one after another, or side by side."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from laminax.config import configurable
+from laminax.data.streams import Example, Source, State, Stream, check_count
+from laminax.errors import ConfigError
+
+__all__ = ["Parallel", "Serial"]
+
+
+@configurable
+def Serial(*fns: Any) -> Source:
+    """Passes a stream through each function in turn. Lists are flattened.
+
+    >>> def double(stream):
+    ...     return (2 * x for x in stream)
+    >>> list(Serial(lambda _: range(3), double, [double])())
+    [0, 4, 8]
+    """
+    stages = list(_flatten(fns))
+    for index, stage in enumerate(stages):
+        if not callable(stage):
+            raise ConfigError(
+                f"data.Serial needs functions from a stream to a stream, but stage {index} is a "
+                f"{type(stage).__name__}. Wrap data in Examples(data) or `lambda _: data`."
+            )
+
+    def pipeline(generator: Any = None) -> Iterator[Example]:
+        for stage in stages:
+            generator = stage(generator)
+        return iter(generator)
+
+    return pipeline
+
+
+def _flatten(stages: Iterable[Any]) -> Iterator[Any]:
+    for stage in stages:
+        yield from _flatten(stage) if isinstance(stage, list | tuple) else [stage]
+
+
+@configurable
+def Parallel(
+    fns: Sequence[Any] | None = None,
+    counters: Sequence[int] | None = None,
+    reweight_by_minimum: bool = False,
+    gradually_reweight: bool = False,
+    use_remainders: bool = False,
+) -> Source:
+    """Takes turns among sources: `counters[i]` examples of `fns[i]` in each round, until all have ended.
+
+    `reweight_by_minimum` divides the counters by the smallest. `gradually_reweight` sorts the sources by
+    counter and rounds each ratio between neighbours down; `use_remainders` then makes up the rest.
+
+    >>> "".join(Parallel([lambda _: "aaa", lambda _: "bbbb"], counters=[1, 2])())
+    'abbabba'
+    """
+    if not fns:
+        raise ConfigError("data.Parallel needs at least one source in fns.")
+    counts = [1] * len(fns) if counters is None else list(counters)
+    for count in counts:
+        check_count("data.Parallel", "each counter", count, least=0)
+    if len(counts) != len(fns) or not any(counts):
+        raise ConfigError(f"data.Parallel needs {len(fns)} counters, not all zero, got {counts}.")
+    used = [(int(count), Serial(fn)) for count, fn in zip(counts, fns, strict=True) if count]
+    if gradually_reweight:
+        used.sort(key=lambda pair: pair[0] // min(filter(None, counts)) if reweight_by_minimum else pair[0])
+    unit = min(count for count, _ in used) if reweight_by_minimum else 1
+    counts = [count // unit for count, _ in used]
+    turns, remainders = counts, [0] * len(counts)
+    if gradually_reweight:
+        turns = [1]
+        for index in range(1, len(counts)):
+            turns.append(turns[-1] * (counts[index] // counts[index - 1]))
+        if use_remainders:
+            remainders = [count - turn for count, turn in zip(counts, turns, strict=True)]
+    return lambda stream=None: Interleaved([source() for _, source in used], turns, remainders)
+
+
+class Interleaved(Stream):
+    """In each round, `turns[i]` examples of each stream by rotation, then `runs[i]` of each in a row."""
+
+    def __init__(self, streams: list[Iterator[Example]], turns: list[int], runs: list[int]) -> None:
+        super().__init__(*streams)
+        self._round = turns, runs
+        self._turns, self._runs = list(turns), list(runs)
+        self._ended = [False] * len(streams)
+        self._next = 0
+
+    def __next__(self) -> Example:
+        while not all(self._ended):
+            index = self._choose()
+            try:
+                return next(self._upstreams[index])
+            except StopIteration:
+                self._ended[index] = True
+        raise StopIteration
+
+    def _choose(self) -> int:
+        n_streams = len(self._upstreams)
+        for offset in range(n_streams):
+            index = (self._next + offset) % n_streams
+            if self._turns[index] and not self._ended[index]:
+                self._turns[index] -= 1
+                self._next = index + 1
+                return index
+        for index in range(n_streams):
+            if self._runs[index] and not self._ended[index]:
+                self._runs[index] -= 1
+                return index
+        self._turns, self._runs = map(list, self._round)
+        return self._choose()
+
+    def _save(self) -> State:
+        return {"left": [list(self._turns), list(self._runs), list(self._ended)], "next": self._next}
+
+    def _restore(self, state: State) -> None:
+        self._turns, self._runs, self._ended = map(list, state["left"])
+        self._next = state["next"]

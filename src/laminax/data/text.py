@@ -1,0 +1,130 @@
+"""Language-model batches from one text file, which is mapped and never read into memory."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from laminax.config import configurable
+from laminax.data.feeds import Inputs
+from laminax.data.streams import Indexed, check_count
+from laminax.data.text_files import open_text
+from laminax.errors import DataError
+
+__all__ = ["text_inputs"]
+
+_CHUNK_CHARACTERS = 1 << 18
+# Tokenizers split before a lone space or line end, so cutting there changes no token.
+_UP_TO_LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
+
+LanguageBatch = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@configurable
+def text_inputs(
+    path: str | os.PathLike[str] | None = None,
+    context: int = 64,
+    batch_size: int = 12,
+    seed: int = 0,
+    tokenizer: Any = None,
+) -> Inputs:
+    """Batches of (tokens, tokens, weights), each [batch_size, context], that hold out a text's last tenth.
+
+    Tokens are the text's UTF-8 bytes, or the ids that `tokenizer` gives. Training draws random windows
+    without end; evaluation covers each held-out token once, with zero weight on the padding.
+    With no `path` the text is Python's own language reference.
+
+    >>> tokens, _, weights = next(text_inputs(context=16, batch_size=2).train_stream(1))
+    >>> tokens.shape, tokens.dtype, float(weights.sum())
+    ((2, 16), dtype('int32'), 32.0)
+    """
+    check_count("text_inputs", "context", context)
+    check_count("text_inputs", "batch_size", batch_size)
+    check_count("text_inputs", "seed", seed, least=0)
+    tokens = _read_tokens(path, tokenizer)
+    split = len(tokens) - len(tokens) // 10
+    train, held_out = tokens[:split], tokens[split:]
+    if len(train) < context or not len(held_out):
+        unit = "bytes" if tokenizer is None else "tokens"
+        size = f"has only {len(tokens):,} {unit}" if len(tokens) else f"is empty (0 {unit})"
+        raise DataError(
+            f"{path or 'The built-in text'} {size}. A context of {context:,} and a held-out tenth need at "
+            f"least {max(context + (context - 1) // 9, 10):,}. Use a longer text or a shorter context."
+        )
+    shape, n_tokens = (batch_size, context), batch_size * context
+
+    def train_batch(index: int) -> LanguageBatch:
+        starts = np.random.default_rng([seed, index]).integers(len(train) - context + 1, size=(batch_size, 1))
+        windows = train[starts + np.arange(context)].astype(np.int32)
+        return windows, windows, np.ones(shape, np.float32)
+
+    def eval_batch(index: int) -> LanguageBatch:
+        real = held_out[index * n_tokens : (index + 1) * n_tokens]
+        windows = np.pad(real.astype(np.int32), (0, n_tokens - len(real))).reshape(shape)
+        return windows, windows, (np.arange(n_tokens) < len(real)).astype(np.float32).reshape(shape)
+
+    return Inputs(
+        lambda n_devices: Indexed(train_batch),
+        lambda n_devices: Indexed(eval_batch, -(-len(held_out) // n_tokens)),
+        tokenizer=tokenizer,
+    )
+
+
+def _read_tokens(path: str | os.PathLike[str] | None, tokenizer: Any) -> np.ndarray:
+    if tokenizer is not None:
+        ids = (tokenizer.encode(text, add_special_tokens=False) for text in _whole_words(_chunks(path)))
+        return _spool((np.array(chunk, np.int32).tobytes() for chunk in ids), np.int32)
+    if path is not None and _is_clean(path):
+        return np.asarray(np.memmap(path, np.uint8, "r"))
+    return _spool((text.encode() for text in _chunks(path)), np.uint8)
+
+
+def _chunks(path: str | os.PathLike[str] | None) -> Iterator[str]:
+    if path is None:
+        from pydoc_data.topics import topics
+
+        yield from topics.values()
+        return
+    with open_text(path) as file:
+        while text := file.read(_CHUNK_CHARACTERS):
+            yield text
+
+
+def _is_clean(path: str | os.PathLike[str]) -> bool:
+    """Whether the bytes on disk are already the text's. A pipe can be read only once, so it never is."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
+        return False
+    with open(path, "rb") as file:
+        return all(file.read(len(data)) == data for data in map(str.encode, _chunks(path))) and not file.read(
+            1
+        )
+
+
+def _whole_words(chunks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut between words wherever a chunk has a gap."""
+    rest = ""
+    for chunk in chunks:
+        text = rest + chunk
+        found = _UP_TO_LAST_GAP.match(text)
+        cut = found.end() if found else len(text) if len(text) > 2 * _CHUNK_CHARACTERS else 0
+        yield text[:cut]
+        rest = text[cut:]
+    yield rest
+
+
+def _spool(chunks: Iterable[bytes], dtype: type[np.generic]) -> np.ndarray:
+    """Maps the chunks from a file with no name, which goes when the array or the process does."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            for chunk in chunks:
+                file.write(chunk)
+            file.flush()
+            return np.asarray(np.memmap(file, dtype, "r")) if file.tell() else np.zeros(0, dtype)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write the decoded text to {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from None

@@ -1,0 +1,221 @@
+"""Stages that change, or leave out, one example at a time."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from laminax.config import configurable
+from laminax.data.batching import length_of, part_of
+from laminax.data.streams import Example, Filtered, Mapped, Stage, check_count, numbered
+from laminax.errors import ConfigError, DataError
+
+__all__ = [
+    "AddLossWeights",
+    "AppendValue",
+    "CastTo",
+    "ConcatenateToLMInput",
+    "FilterByLength",
+    "Log",
+    "Map",
+    "PadToLength",
+    "TruncateToLength",
+    "add_loss_weights",
+]
+
+
+@configurable
+def Map(function: Callable[[Example], Example]) -> Stage:
+    """Applies a pure function to each example. Unlike a generator, it keeps the pipeline resumable.
+
+    >>> list(Map(abs)([-1, 2]))
+    [1, 2]
+    """
+    return lambda stream: Mapped(stream, function)
+
+
+def change_parts(example: Example, settings: Any, change: Callable[[Any, Any], Any]) -> Example:
+    """Applies `change(part, settings[key])` at each key. A bare array is part 0, or takes a bare setting."""
+    if not isinstance(example, Mapping | tuple | list):
+        by_key = settings if isinstance(settings, Mapping) else {0: settings}
+        return change_parts((example,), by_key, change)[0]
+    if not isinstance(settings, Mapping):
+        raise DataError(f"An example has several parts, so say which to change: {{0: {settings!r}}}.")
+    changed: Any = dict(example) if isinstance(example, Mapping) else list(example)
+    for key, setting in settings.items():
+        changed[key] = change(part_of(example, key), setting)
+    return changed if isinstance(example, Mapping) else tuple(changed)
+
+
+@configurable
+def FilterByLength(
+    max_length: int, min_length: int = 0, length_keys: Sequence[Any] | None = None, length_axis: int = 0
+) -> Stage:
+    """Keeps examples whose longest part (of the first two, or of `length_keys`) is within both limits.
+
+    >>> list(FilterByLength(2)([([1, 2], [3]), ([1], [2, 3, 4])]))
+    [([1, 2], [3])]
+    """
+    if min_length > max_length:
+        raise ConfigError(f"FilterByLength would keep nothing: min_length {min_length} is over {max_length}.")
+
+    def keep(example: Example) -> bool:
+        return min_length <= length_of(example, length_keys, length_axis) <= max_length
+
+    return lambda stream: Filtered(stream, keep)
+
+
+@configurable
+def TruncateToLength(len_map: Any = None) -> Stage:
+    """Cuts parts short. `len_map` maps a part's key to its greatest length, or shape.
+
+    >>> next(TruncateToLength({0: (2,)})([([1, 2, 3], 9)]))
+    (array([1, 2]), 9)
+    """
+
+    def truncate(part: Any, limit: Any) -> np.ndarray:
+        return np.asarray(part)[tuple(map(slice, np.atleast_1d(limit)))]
+
+    return Map(lambda example: example if len_map is None else change_parts(example, len_map, truncate))
+
+
+@configurable
+def PadToLength(len_map: Any = None, pad_value: Any = 0, multiple: bool = False) -> Stage:
+    """Pads the first axis of parts to the lengths in `len_map`, or to the next `multiple` of them.
+
+    `pad_value` is one value, or one for each key. A part that is already longer stays whole.
+
+    >>> next(PadToLength({0: 4})([([1, 2], 9)]))
+    (array([1, 2, 0, 0]), 9)
+    """
+    if len_map is None:
+        raise ConfigError("PadToLength needs len_map, such as {0: 64, 1: 64}.")
+    lengths = len_map if isinstance(len_map, Mapping) else {0: len_map}
+    values = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(lengths, pad_value)
+    settings = {key: (length, values.get(key, 0)) for key, length in lengths.items()}
+    for length in lengths.values():
+        check_count("PadToLength", "each length", length)
+
+    def pad(part: Any, setting: tuple[int, Any]) -> np.ndarray:
+        length, value = setting
+        missing = -len(part) % length if multiple else max(length - len(part), 0)
+        return np.pad(part, [(0, missing)] + [(0, 0)] * (np.ndim(part) - 1), constant_values=value)
+
+    chosen = settings if isinstance(len_map, Mapping) else settings[0]
+    return Map(lambda example: change_parts(example, chosen, pad))
+
+
+@configurable
+def AppendValue(val: Any = None) -> Stage:
+    """Adds values at the end of parts' last axis, such as an end token. `val` maps a part's key to them.
+
+    >>> next(AppendValue({1: [1]})([(9, [5, 6])]))
+    (9, array([5, 6, 1]))
+    """
+
+    def append(part: Any, values: Any) -> np.ndarray:
+        return (
+            np.concatenate([part, np.atleast_1d(values)], axis=-1) if len(part) else np.array(values, ndmin=1)
+        )
+
+    return Map(lambda example: example if val is None else change_parts(example, val, append))
+
+
+@configurable
+def AddLossWeights(id_to_mask: int | None = None) -> Stage:
+    """Turns (inputs, targets) into (inputs, targets, weights): 1, but 0 where a target is `id_to_mask`.
+
+    Weights that are already there are masked. Examples with other numbers of parts pass unchanged.
+
+    >>> next(AddLossWeights(0)([([5, 6], [7, 0])]))[2]
+    array([1., 0.], dtype=float32)
+    """
+
+    def add(example: Example) -> Example:
+        if not isinstance(example, tuple | list):
+            raise DataError(f"AddLossWeights needs (inputs, targets), got a {type(example).__name__}.")
+        if len(example) not in (2, 3):
+            return example
+        inputs, targets, *given = example
+        weights = np.asarray(given[0], np.float32) if given else np.ones(np.shape(targets), np.float32)
+        if id_to_mask is not None:
+            weights = weights * np.not_equal(targets, id_to_mask)
+        return inputs, targets, weights
+
+    return Map(add)
+
+
+def add_loss_weights(generator: Iterable[Example], id_to_mask: int | None = None) -> Iterator[Example]:
+    """`AddLossWeights`, applied to a stream."""
+    return AddLossWeights(id_to_mask)(generator)
+
+
+@configurable
+def ConcatenateToLMInput(pad_to_length: int | None = None) -> Stage:
+    """Joins (prompt, answer) into (tokens, tokens, weights) with weight on the answer alone.
+
+    A lone sequence becomes (tokens, tokens).
+
+    >>> next(ConcatenateToLMInput(4)([([5], [6, 7])]))[1:]
+    (array([5, 6, 7, 0]), array([0, 1, 1, 0]))
+    """
+
+    def join(example: Example) -> Example:
+        parts = example if isinstance(example, tuple | list) else (example,)
+        if len(parts) == 1:
+            return parts[0], parts[0]
+        if len(parts) != 2:
+            raise DataError(f"ConcatenateToLMInput needs one or two parts, got {len(parts)}.")
+        prompt, answer = map(len, parts)
+        padding = 0 if pad_to_length is None else pad_to_length - prompt - answer
+        if padding < 0:
+            raise DataError(
+                f"ConcatenateToLMInput got {prompt} + {answer} tokens, over pad_to_length ({pad_to_length})."
+            )
+        tokens = np.pad(np.concatenate(parts), (0, padding))
+        return tokens, tokens, np.repeat(np.array([0, 1, 0], tokens.dtype), [prompt, answer, padding])
+
+    return Map(join)
+
+
+@configurable
+def CastTo(dtype: DTypeLike = np.int32, indices: Sequence[Any] = (0, 1)) -> Stage:
+    """Converts those of the parts at `indices` that an example has.
+
+    >>> next(CastTo(np.float32, indices=[0])([([1], 2)]))
+    (array([1.], dtype=float32), 2)
+    """
+
+    def cast(example: Example) -> Example:
+        n_parts = len(example) if isinstance(example, tuple | list) else 1
+        keys = indices if isinstance(example, Mapping) else [i for i in indices if i < n_parts]
+        return change_parts(example, dict.fromkeys(keys, dtype), lambda part, to: np.asarray(part).astype(to))
+
+    return Map(cast)
+
+
+@configurable
+def Log(n_steps_per_example: int = 1, only_shapes: bool = True) -> Stage:
+    """Prints every `n_steps_per_example`-th example, or its shapes, and passes all of them on.
+
+    >>> _ = list(Log()([(np.zeros((2, 3)), np.int32(1))]))
+    (float64[2, 3], int32[])
+    """
+    check_count("Log", "n_steps_per_example", n_steps_per_example)
+
+    def show(pair: tuple[int, Example]) -> Example:
+        index, example = pair
+        if index % n_steps_per_example == 0:
+            print(_describe(example) if only_shapes else example)
+        return example
+
+    return lambda stream: Mapped(numbered(stream), show)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {_describe(part)}" for key, part in value.items()) + "}"
+    if isinstance(value, tuple):
+        return "(" + ", ".join(map(_describe, value)) + ")"
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "dtype") else type(value).__name__
