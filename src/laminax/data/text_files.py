@@ -182,7 +182,8 @@ def _count_lines(data: bytes) -> int:
 
 def _check_not_mixed(chunk: bytes, at: int, line: int, name: str) -> None:
     """Refuses a chunk that holds UTF-8 although its byte `at`, or an earlier chunk, is not UTF-8."""
-    if found := _SURELY_UTF8.search(chunk):
+    # Decoding rules out nearly every chunk, many times faster than the search would.
+    if not chunk.decode("utf-8", "ignore").isascii() and (found := _SURELY_UTF8.search(chunk)):
         line += _count_lines(chunk[: max(at, found.start())])
         raise DataError(f"{name}, line {line}: the file mixes UTF-8 with another encoding. {_SAVE_AS_UTF8}")
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from laminax.data.tables import MAX_CELL_CHARS, open_table
+from laminax.data.tables import MAX_CELL_CHARS, open_table, read_conll
 from laminax.errors import DataError
 
 ROWS = [
@@ -47,7 +47,9 @@ SAME_TABLE = {
 
 @pytest.mark.parametrize("name", SAME_TABLE)
 def test_a_messy_file_reads_as_the_clean_one(save, read, name):
-    assert read(save(name, SAME_TABLE[name]), "text", "label") == ROWS
+    path = save(name, SAME_TABLE[name])
+    assert read(path, "text", "label") == ROWS
+    assert read(path, "text") == [(text,) for text, _ in ROWS]
 
 
 def test_rows_carry_the_line_on_which_they_start(save):
@@ -103,6 +105,8 @@ REFUSED = {
     "a.csv, line 3: the header appears again": "text,label\na,x\n\ufeffText,label\nb,y\n",
     'a.csv has 2 columns named "text"': "text,text,label\na,b,c\n",
     "a.csv is empty": "\n",
+    "a.txt is empty": "",
+    "a.csv has a header but no rows": "text,label\n",
     "a.tsv, line 2: a quote opens here": 'label\ttext\nx\t"a\ny\tb"\n',
     "a.csv, line 2: a cell is over the limit": "text,label\n" + "a" * (MAX_CELL_CHARS + 1) + ",x\n",
     "a.csv, line 2: the row is over the limit": "text,label\n" + "a," * 20_000,
@@ -117,6 +121,12 @@ REFUSED = {
 def test_what_is_ambiguous_or_too_large_is_refused(save, read, message):
     with pytest.raises(DataError, match=message):
         read(save(message[:5], REFUSED[message]), "text", "label")
+
+
+@pytest.mark.parametrize("blank", [b"\n" * 10**6, b" " * 10**6 + b"\n"], ids=["many", "long"])
+def test_endless_empty_lines_are_refused(save, blank):
+    with pytest.raises(DataError, match="line 3: the empty lines from here on are over the limit"):
+        list(read_conll(save("a.gz", gzip.compress(b"a O\n" * 2) + gzip.compress(blank) * 5000)))
 
 
 def test_a_cell_at_the_limit_is_read(save, read):

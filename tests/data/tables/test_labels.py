@@ -67,6 +67,7 @@ def test_evaluation_labels_use_the_names_of_training():
         (["pos", "neg", "Pos"], 'line 4: "Pos" differs only in case from "pos" on line 2'),
         (["pos", "neg", "pos."], 'line 4: "pos." differs only in how it is typed'),
         (["1.5", "2.5", "NaN"], 'line 4: "y" is "NaN", not a number'),
+        ([float("nan"), 1.25], 'line 2: "y" is "NaN", not a number'),
         (["0", "1", "n/a"], "line 4: .* looks like a missing label"),
         (["1,234", "2"], 'line 2: "1,234" could be 1.234 or 1234'),
         (["0.5", "1e39"], "line 3: 1e39 is too large"),

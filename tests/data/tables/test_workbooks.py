@@ -54,6 +54,14 @@ def test_a_workbook_that_unpacks_too_far_is_refused(book, tmp_path, read):
         read(tmp_path / "a.xlsx", "text")
 
 
+def test_a_sheet_padded_with_endless_empty_cells_is_refused(book, tmp_path, read):
+    for row in range(10, 200):
+        book.active.cell(row, 16_000).number_format = "0"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(DataError, match="over the limit on empty cells"):
+        read(tmp_path / "a.xlsx", "text")
+
+
 def test_a_damaged_workbook_is_refused(save, read):
     with pytest.raises(DataError, match="cannot be read as an xlsx workbook"):
         read(save("a.xlsx", b"PK\x03\x04 cut short"))

@@ -46,7 +46,7 @@ def read_conll(path: str | os.PathLike[str]) -> Generator[Sentence, None, None]:
     layout = _find_layout(name)
     with open_text(name) as file:
         tokens: list[tuple[int, str, str]] = []
-        size = 0
+        size = n_words = 0
         for number, line in itertools.chain(numbered_lines(file, name), [(0, "")]):
             fields = _fields(line)
             if not fields or fields[0] == "-DOCSTART-":
@@ -61,9 +61,12 @@ def read_conll(path: str | os.PathLike[str]) -> Generator[Sentence, None, None]:
                         name, number, f"{problem} ({shown(line.strip())}). Give it a word and a tag."
                     )
                 tokens.append((number, fields[layout.word_column], fields[-1]))
+                n_words += 1
                 if (size := size + len(line)) > MAX_CELL_CHARS:
                     problem = f"the sentence is over the limit of {MAX_CELL_CHARS:,} characters."
                     raise error_at(name, tokens[0][0], f"{problem} End each one with an empty line.")
+    if not n_words:
+        raise DataError(f"{name} is empty.")
 
 
 def looks_like_conll(path: str) -> bool:

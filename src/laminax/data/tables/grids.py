@@ -64,12 +64,19 @@ def find_header(sample: Sequence[Record], wanted: Wanted) -> Header:
         names = [cell_text(cell).strip() for cell in cells]
         n_found = len(keys.intersection(map(column_key, names)))
         under_data = position and sample[position - 1].line == line - 1 and filled[position - 1] >= usual
-        if n_found == 1 and under_data:
+        if n_found == 1 and under_data and _looks_like_data(sample, position):
             n_found = 0  # A value that happens to spell the column's name.
         rank = (n_found, filled[position] + (names[0] == "") >= (min(usual, 2) if n_found else usual))
         if rank > best_rank:
             best, best_rank = Header(position, names, n_found), rank
     return best
+
+
+def _looks_like_data(sample: Sequence[Record], position: int) -> bool:
+    """A header has several names, of which none is a number or comes again in its column."""
+    cells = {at: cell for at, cell in enumerate(sample[position].cells) if not is_empty(cell)}
+    uses = sum(cells.get(at) == cell for row in sample for at, cell in enumerate(row.cells) if at in cells)
+    return len(cells) == 1 or uses > len(cells) or any(cell_text(c).isdecimal() for c in cells.values())
 
 
 def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, sparse: bool = False) -> Table:
@@ -87,8 +94,10 @@ def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, spa
             sample[position].line,
             title,
         )
-    body = sample[position + 1 :]
-    used = max(_used_width(record.cells) for record in sample[position:])
+    body = sample[position + 1 :] or take_sample(records)
+    if not body:
+        raise DataError(f"{path} has a header but no rows.")
+    used = max(_used_width(record.cells) for record in [sample[position], *body])
     width = used if sparse else min(used, len(names))
     # A separator may end every row and not the header. On some rows only, it shows shifted cells.
     longest = max(len(names), min((len(record.cells) for record in body), default=0) if len(body) > 1 else 0)

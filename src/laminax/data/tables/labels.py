@@ -51,7 +51,7 @@ def read_labels(
         raise ConfigError(f'A column of labels is for "classification" or "regression", got "{task}".')
     rows = list(rows)
     if not rows:
-        raise DataError(f'There are no rows under the header, so "{column}" has no labels.')
+        raise DataError(f'There are no rows, so "{column}" has no labels.')
     labels = [_Label(row.text(column).strip(), row.path, row.line) for row in rows]
     for text, path, line in labels:
         if not text or _SPREADSHEET_ERROR.fullmatch(text):
@@ -96,7 +96,9 @@ def _choose_task(labels: Sequence[_Label]) -> Task:
     texts = {label.text for label in labels}
     # A leading zero marks a code, such as 007.
     found = {text: options for text in texts if not re.match("0[0-9]", text) and (options := readings(text))}
-    if 2 * sum(label.text in found for label in labels) <= len(labels):
+    missing = set(filter(_MISSING.fullmatch, texts))
+    n_numbers = sum(label.text in found for label in labels)
+    if 2 * n_numbers <= sum(label.text not in missing for label in labels):
         return "classification"
     numbers = {min(options.values(), key=abs) for options in found.values()}
     if not all(number.is_integer() for number in numbers):
@@ -107,7 +109,7 @@ def _choose_task(labels: Sequence[_Label]) -> Task:
     if len(numbers) > _FEW_CLASSES and not numbered:
         return "regression"
     for text, path, line in labels:
-        if _MISSING.fullmatch(text):
+        if text in missing:
             raise error_at(path, line, f'"{text}" among numbers looks like a missing label. {_FORCE_CLASSES}')
     return "classification"
 

@@ -44,8 +44,11 @@ def table_format(path: str | os.PathLike[str]) -> Format:
     if by_name in ("jsonl", "conll"):
         return by_name
     with open_text(name) as file:
-        if file.read(1000).lstrip().startswith('{"'):
-            return "jsonl"
+        start = file.read(1000)
+    if len(start) < 1000 and not start.strip():
+        raise DataError(f"{name} is empty.")
+    if start.lstrip().startswith('{"'):
+        return "jsonl"
     return "conll" if by_name != "csv" and looks_like_conll(name) else by_name
 
 
@@ -112,9 +115,7 @@ def _open_lines(path: str, column: str) -> Iterator[Table]:
 @contextmanager
 def _open_sentences(path: str, column: str) -> Iterator[Table]:
     with closing(read_conll(path)) as sentences:
-        first = next(sentences, None)
-        if first is None:
-            raise DataError(f"{path} is empty.")
+        first = next(sentences)
         columns = (
             column,
             *(unused_name(name, [column]) for name in ["words", "tags"][: 1 + bool(first.tags)]),

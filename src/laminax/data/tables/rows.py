@@ -10,7 +10,7 @@ from laminax.errors import DataError
 
 MAX_CELL_CHARS = 1_000_000
 MAX_ROW_CHARS = 8 * MAX_CELL_CHARS  # Room for a full cell of JSON escapes, at six characters each.
-MAX_COLUMNS = 16_384  # As many as a spreadsheet has.
+MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576  # As many as a spreadsheet has.
 
 Wanted = Mapping[str, str]
 """Column names by the flag that chose each: `{"--text": "review"}`."""
@@ -108,8 +108,13 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
 
 
 def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers and ends. An endless line is refused before it fills memory."""
+    """Lines with their numbers and ends. An endless line, or endless empty ones, are refused early."""
+    last_text = blank_size = 0
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if not line.isspace():
+            last_text, blank_size = number, 0
+        elif (blank_size := blank_size + len(line)) > MAX_ROW_CHARS or number - last_text > MAX_SHEET_ROWS:
+            raise error_at(path, last_text + 1, "the empty lines from here on are over the limit.")
         if len(line) > MAX_ROW_CHARS:
             raise error_at(path, number, f"the line is over the limit of {MAX_ROW_CHARS:,} characters.")
         yield number, line

@@ -1,23 +1,23 @@
 """Excel workbooks, through openpyxl: the first visible sheet that has the wanted columns."""
 
 import datetime
+import functools
 import logging
 import os
 import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import IO, Any
 
 from laminax.data.tables.grids import Record, check_width, find_header, table_from_grid, take_sample
-from laminax.data.tables.rows import Table, Wanted, check_cell_sizes, error_at, listed
+from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_cell_sizes, error_at, listed
 from laminax.data.text_files import open_bytes
 from laminax.errors import DataError, LaminaxError
 from laminax.extras import import_extra
 
-_MAX_ROWS = 1_048_576
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAX_EXPANSION = 100  # Ordinary sheets unpack to between 5 and 30 times their size.
 _ALWAYS_ALLOWED_BYTES = 16 << 20
@@ -32,12 +32,13 @@ def open_workbook(path: str, wanted: Wanted) -> Iterator[Table]:
             _copy_checked(path, file)
             book = stack.enter_context(closing(_load(file, formulas=False)))
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        headers = {sheet: find_header(take_sample(_records(path, file, sheet)), wanted) for sheet in sheets}
+        with_formulas = functools.cache(lambda: stack.enter_context(closing(_load(file, formulas=True))))
+        headers = {s: find_header(take_sample(_records(path, s, with_formulas)), wanted) for s in sheets}
         filled = [sheet for sheet in sheets if headers[sheet].names]
         if not filled:
             raise DataError(f"{path} is empty.")
         chosen = max(filled, key=lambda sheet: (headers[sheet].n_found, len(headers[sheet].names) > 1))
-        table = table_from_grid(path, _records(path, file, chosen), wanted, sparse=True)
+        table = table_from_grid(path, _records(path, chosen, with_formulas), wanted, sparse=True)
         if others := [sheet.title for sheet in filled if sheet is not chosen]:
             logging.getLogger("laminax").warning(
                 '%s: only the sheet "%s" is read, not: %s.', path, chosen.title, listed(others)
@@ -80,15 +81,18 @@ def _load(file: IO[bytes], formulas: bool) -> Any:
         return openpyxl.load_workbook(file, read_only=True, data_only=not formulas, keep_links=False)
 
 
-def _records(path: str, file: IO[bytes], sheet: Any) -> Iterator[Record]:
-    formula_rows = _formula_rows(file, sheet.title)
+def _records(path: str, sheet: Any, with_formulas: Callable[[], Any]) -> Iterator[Record]:
+    formula_rows = None
+    # openpyxl pads each row up to its last cell, so a tiny file can stand for billions of them.
+    cells_left = 2_000_000 + 10 * os.path.getsize(path)
     with _reading(path):
         for line, cells in _rows(sheet):
-            if line > _MAX_ROWS:
-                raise error_at(path, line, f"a sheet cannot have more than {_MAX_ROWS:,} rows.")
+            if line > MAX_SHEET_ROWS or (cells_left := cells_left - len(cells)) < 0:
+                raise error_at(path, line, "the sheet is over the limit on empty cells. Save it as CSV.")
             # A formula that no spreadsheet has calculated looks just like a blank cell with a style.
             blanks = [c for c in cells if c.value is None and c.data_type == "n" and hasattr(c, "row")]
             if blanks:
+                formula_rows = formula_rows or _rows(with_formulas()[sheet.title])
                 formulas = next(row for number, row in formula_rows if number == line)
                 if stale := [c.coordinate for c in blanks if formulas[c.column - 1].data_type == "f"]:
                     advice = "Open the workbook in a spreadsheet and save it."
@@ -101,12 +105,13 @@ def _records(path: str, file: IO[bytes], sheet: Any) -> Iterator[Record]:
 
 def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
     sheet.reset_dimensions()  # Some programs store a wrong size, which would cut rows off.
-    return enumerate(sheet.iter_rows(), 1)
+    rows = sheet.iter_rows()
 
+    def next_row() -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            return next(rows, None)
 
-def _formula_rows(file: IO[bytes], title: str) -> Iterator[tuple[int, Any]]:
-    with closing(_load(file, formulas=True)) as book:
-        yield from _rows(book[title])
+    return enumerate(iter(next_row, None), 1)
 
 
 def _value(cell: Any) -> Any:
