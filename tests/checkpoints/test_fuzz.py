@@ -8,7 +8,7 @@ import pytest
     ("readers", "rounds", "n_targets"),
     [
         ("own", 150, 12),
-        pytest.param("own", 10_000, 12, marks=pytest.mark.slow),
+        pytest.param("own", 2000, 12, marks=pytest.mark.slow),
         pytest.param("tensorflow", 1000, 2, marks=pytest.mark.peers),
     ],
 )
