@@ -2,11 +2,13 @@
 
 from laminax.data import inputs
 from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
+from laminax.data.bpe import train_bpe
 from laminax.data.buffers import Prefetch, Shuffle, shuffle
 from laminax.data.combinators import Parallel, Serial
 from laminax.data.feeds import Inputs, batcher, make_inputs
 from laminax.data.sources import Examples
 from laminax.data.text import text_inputs
+from laminax.data.tokenizer import ByteTokenizer, Tokenizer
 from laminax.data.transforms import (
     AddLossWeights,
     AppendValue,
@@ -19,12 +21,14 @@ from laminax.data.transforms import (
     TruncateToLength,
     add_loss_weights,
 )
+from laminax.data.translation import ParallelTextInputs, parallel_text_inputs
 
 __all__ = [
     "AddLossWeights",
     "AppendValue",
     "Batch",
     "BucketByLength",
+    "ByteTokenizer",
     "CastTo",
     "ConcatenateToLMInput",
     "Examples",
@@ -34,9 +38,11 @@ __all__ = [
     "Map",
     "PadToLength",
     "Parallel",
+    "ParallelTextInputs",
     "Prefetch",
     "Serial",
     "Shuffle",
+    "Tokenizer",
     "TruncateToLength",
     "UnBatch",
     "add_loss_weights",
@@ -45,6 +51,8 @@ __all__ = [
     "bucket_by_length",
     "inputs",
     "make_inputs",
+    "parallel_text_inputs",
     "shuffle",
     "text_inputs",
+    "train_bpe",
 ]

@@ -146,8 +146,8 @@ class Bucketed(Stream):
             index = bisect.bisect_left(self._boundaries, self._length(example))
             if index == len(self._buckets):
                 raise DataError(
-                    f"BucketByLength got an example of length {self._length(example)}, over the last boundary "
-                    f"({self._boundaries[-1]}). Add a batch size for longer examples, or use FilterByLength."
+                    f"BucketByLength got an example of length {self._length(example)}, over the last "
+                    f"boundary ({self._boundaries[-1]}). Add a batch size for longer examples."
                 )
             self._buckets[index].append(self._hold(example))
             if len(self._buckets[index]) >= self._batch_sizes[index]:
