@@ -2,9 +2,16 @@ import os
 from pathlib import Path
 
 import gin
+import jax
 import pytest
 
 SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+def pytest_configure(config):
+    # The quick tests spend their time compiling tiny programs, not running them.
+    if "not slow" in config.option.markexpr and "not peers" in config.option.markexpr:
+        jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True)

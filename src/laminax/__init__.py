@@ -1,1 +1,43 @@
-"""Deep learning from layer combinators, on JAX."""
+"""Deep learning from layer combinators, on JAX. Each room is imported when it is first used."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_ROOMS = (
+    "checkpoints",
+    "config",
+    "data",
+    "errors",
+    "fastmath",
+    "layers",
+    "lr",
+    "models",
+    "optimizers",
+    "pipelines",
+    "rl",
+    "shapes",
+    "supervised",
+    "trees",
+)
+_SHORTCUTS = {
+    "configurable": ("config", "configurable"),
+    "load": ("supervised.runs", "load"),
+    "tune_cpu": ("cpu", "tune_cpu"),
+}
+
+__all__ = [*_ROOMS, *_SHORTCUTS]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _ROOMS:
+        return importlib.import_module(f"laminax.{name}")
+    if name in _SHORTCUTS:
+        module, attribute = _SHORTCUTS[name]
+        return getattr(importlib.import_module(f"laminax.{module}"), attribute)
+    raise AttributeError(f"module 'laminax' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,35 @@
+"""Attention, masks and positions."""
+
+from laminax.layers.attention.causal import (
+    CausalAttention,
+    ConfigurableAttention,
+    DotProductCausalAttention,
+    MergeHeads,
+    SplitIntoHeads,
+)
+from laminax.layers.attention.masked import (
+    Attention,
+    AttentionQKV,
+    DotProductAttention,
+    EncoderDecoderMask,
+    PaddingMask,
+    PureAttention,
+)
+from laminax.layers.attention.positions import PositionalEncoding, RotaryPositionalEncoding, ShiftRight
+
+__all__ = [
+    "Attention",
+    "AttentionQKV",
+    "CausalAttention",
+    "ConfigurableAttention",
+    "DotProductAttention",
+    "DotProductCausalAttention",
+    "EncoderDecoderMask",
+    "MergeHeads",
+    "PaddingMask",
+    "PositionalEncoding",
+    "PureAttention",
+    "RotaryPositionalEncoding",
+    "ShiftRight",
+    "SplitIntoHeads",
+]

@@ -1,0 +1,150 @@
+"""Layers that tell a model where in its sequence each vector stands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.config import configurable
+from laminax.errors import ConfigError, LayerError
+from laminax.fastmath import random
+from laminax.layers import precision
+from laminax.layers.base import Layer
+from laminax.layers.base.caches import Cursor
+from laminax.layers.core import Dropout
+from laminax.layers.core.linear import require_positive, stored_as
+from laminax.layers.initializers import GLOROT_UNIFORM
+from laminax.shapes import ShapeDtype
+
+
+@configurable
+class ShiftRight(Layer):
+    """Delays axis 1 by `n_positions`, with zeros in front, so that each token is predicted from earlier ones.
+
+    >>> ShiftRight()(jnp.array([[5, 6, 7]])).tolist()
+    [[0, 5, 6]]
+
+    In `predict` mode it does nothing: the caller feeds the start token, then each one that it has drawn.
+    """
+
+    def __init__(self, n_positions: int = 1, mode: str = "train") -> None:
+        self.n_positions, self._mode = n_positions, mode
+        super().__init__()
+
+    @property
+    def _kind(self) -> str:
+        return f"ShiftRight({self.n_positions})"
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        if self.mode == "predict":
+            return x
+        return jnp.pad(x, [(0, 0), (self.n_positions, 0)] + [(0, 0)] * (x.ndim - 2))[:, : x.shape[1]]
+
+
+def sinusoids(n_positions: int, width: int) -> np.ndarray:
+    """`sin(position / 10000 ** (2 * i / width))` in column `2 * i`, and its cosine in the next."""
+    angles = np.arange(n_positions)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+    return (
+        np.stack([np.sin(angles), np.cos(angles)], -1).reshape(n_positions, -1)[:, :width].astype(np.float32)
+    )
+
+
+@configurable
+class PositionalEncoding(Layer):
+    """Adds a trained vector for each position of `[batch, length, width]`. They start as sinusoids.
+
+    With `d_feature`, the table has that width and is projected to the input's. In training, with
+    probability `1 - start_from_zero_prob`, a batch starts at a random position below `max_offset_to_add`.
+    """
+
+    def __init__(
+        self,
+        max_len: int = 2048,
+        dropout: float = 0.0,
+        dropout_broadcast_dims: Sequence[int] = (-2,),
+        use_bfloat16: bool = False,
+        start_from_zero_prob: float = 1.0,
+        max_offset_to_add: int = 0,
+        d_feature: int | None = None,
+        mode: str = "train",
+        name: str | None = None,
+    ) -> None:
+        require_positive("PositionalEncoding", max_len=max_len)
+        super().__init__(name=name)
+        self.max_len, self._d_feature, self._use_bfloat16, self._mode = max_len, d_feature, use_bfloat16, mode
+        self._start_from_zero_prob, self._max_offset = start_from_zero_prob, max_offset_to_add
+        self.weight_names = ("table",) if d_feature is None else ("table", "projection")
+        if dropout:  # Otherwise it has no sublayer, and its weights are the bare table.
+            self.dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode)
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        width = input_signature.shape[-1]
+        weights: Any = sinusoids(self.max_len, self._d_feature or width)
+        if self._d_feature:
+            weights = weights, GLOROT_UNIFORM((self._d_feature, width), self.rng)
+        self.weights = stored_as(weights, self._use_bfloat16)
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        length, max_len = x.shape[1], len(self._table)
+        if length > max_len:
+            raise LayerError(
+                f"got a sequence of {length} positions, but max_len is {max_len}.",
+                "Raise max_len, or shorten the sequences.",
+            )
+        if self.mode != "train" or self._start_from_zero_prob >= 1:
+            return self._add(x, self._table[None, :length])
+        offset = jax.random.randint(self.rng, (), 0, min(self._max_offset, max_len - length + 1))
+        offset *= jax.random.uniform(random.derive(self.rng, 1)) >= self._start_from_zero_prob
+        return self._add(x, jax.lax.dynamic_slice_in_dim(self._table, offset, length)[None])
+
+    def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
+        return ()
+
+    def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[jax.Array, tuple[()]]:
+        cursor.require_room(len(self._table), "max_len")
+        return self._add(x, jnp.take(self._table, cursor.positions, axis=0)), cache
+
+    @property
+    def _table(self) -> jax.Array:
+        return self.weights[0] if self._d_feature else self.weights
+
+    def _add(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
+        if self._d_feature:
+            vectors = precision.matmul(vectors, self.weights[1])
+        return x + (self.dropout(vectors) if self.sublayers else vectors)
+
+
+@configurable
+class RotaryPositionalEncoding(Layer):
+    """Turns pairs of features by angles that grow with position, so that scores depend on distance alone.
+
+    Apply it to queries and to keys, `[batch, length, heads * d_head]`. In each head, feature `i` pairs with
+    `i + d_head / 2` and turns by `position / base ** (2 * i / d_head)` (Su et al. 2021).
+    """
+
+    def __init__(self, d_head: int, base: float = 10000.0, mode: str = "train") -> None:
+        if d_head % 2:
+            raise ConfigError(
+                f"Rotary positions turn pairs of features, so d_head must be even; got {d_head}."
+            )
+        super().__init__()
+        self._d_head, self._base, self._mode = d_head, base, mode
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        return self._turn(x, jnp.arange(x.shape[1])[None])
+
+    def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
+        return ()
+
+    def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[jax.Array, tuple[()]]:
+        return self._turn(x, cursor.positions), cache
+
+    def _turn(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        if x.shape[-1] % self._d_head:
+            raise LayerError(f"cannot split a width of {x.shape[-1]} into heads of {self._d_head}.")
+        angles = positions[..., None, None] * self._base ** (-np.arange(0, self._d_head, 2) / self._d_head)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        first, second = jnp.split(x.reshape(*x.shape[:-1], -1, self._d_head), 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).reshape(x.shape)

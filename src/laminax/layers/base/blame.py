@@ -1,0 +1,79 @@
+"""Turning whatever goes wrong inside a layer into one error that says where."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from laminax import shapes
+from laminax.errors import LayerError
+from laminax.layers.base import frames, tree
+from laminax.trees import Tree
+
+if TYPE_CHECKING:
+    from laminax.layers.base.interface import Layer
+
+
+def building_line(layer: Layer) -> str:
+    """The user's file and line that is building this layer; empty if a command or a trainer is."""
+    caller = inspect.currentframe()
+    while caller := caller and caller.f_back:
+        module = caller.f_globals.get("__name__", "")
+        if module.startswith(("laminax.cli", "laminax.pipelines", "laminax.supervised", "laminax.rl")):
+            break
+        in_own_constructor = caller.f_code.co_name == "__init__" and caller.f_locals.get("self") is layer
+        if module.partition(".")[0] not in ("laminax", "gin") and not in_own_constructor:
+            return f"{Path(caller.f_code.co_filename).name}:{caller.f_lineno}"
+    return ""
+
+
+def subject(layer: Layer) -> str:
+    """The layer's name and its place in the model that is running."""
+    filling, frame = frames.initializer.get(), frames.frame.get()
+    root = filling.root if filling else frame.outermost.root if frame else layer
+    path = next((node.path for node in tree.walk(root) if node.layer is layer), "")
+    if not layer._is_transparent and not layer._has_setup:
+        path = path.rpartition("/")[0]  # An ordinal would say nothing about a layer with no weights.
+    return f"{layer.name} in {path}" if path and layer is not root else layer.name
+
+
+def located(error: LayerError, subject: str, built_at: str, inputs: str = "") -> LayerError:
+    """The error as the user sees it."""
+    lines = [
+        f"{subject} {error}",
+        inputs and inputs not in str(error) and f"  inputs: {inputs}",
+        built_at and f"  built at {built_at}",
+        error.hint and f"  {error.hint}",
+    ]
+    result = LayerError("\n".join(line for line in lines if line))
+    result.located = True
+    return result
+
+
+def not_initialized() -> LayerError:
+    return LayerError("has no weights yet.", "Call model.init(signature(inputs)) before the model.")
+
+
+@contextlib.contextmanager
+def blaming(layer: Layer, inputs: Tree) -> Iterator[None]:
+    """Lays any exception at this layer's door, unless a layer inside it has taken the blame."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LayerError):
+            if error.located:
+                raise
+            problem, cause = error, error.__cause__
+        elif _awaits_init(layer):
+            problem, cause = not_initialized(), error
+        else:
+            problem, cause = LayerError(f"failed with {type(error).__name__}: {error}"), error
+        raise located(problem, subject(layer), layer._built_at, shapes.describe(inputs)) from cause
+
+
+def _awaits_init(layer: Layer) -> bool:
+    is_bare = all(tree.is_empty(frames.read(layer, kind)) for kind in tree.KINDS)
+    return layer._is_pending and is_bare and not layer._is_transparent and not frames.initializer.get()

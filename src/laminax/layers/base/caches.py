@@ -1,0 +1,104 @@
+"""Decoding caches: what a layer remembers of earlier positions while it runs in `predict` mode.
+
+A layer takes part by defining two methods:
+
+    init_cache(inputs, capacity) -> cache                 arrays whose first axis is the batch
+    decode(inputs, cache, cursor) -> (outputs, cache)     `forward` for the positions at `cursor`
+
+Its caches, one for each place where it is used, travel as its state. Empty state is a fresh start.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from laminax.errors import LayerError
+from laminax.layers.base import frames, tree
+from laminax.trees import Tree
+
+RESET_HINT = "Call model.init(signature) again to empty its caches; the weights stay."
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Caches:
+    uses: tuple[tuple[jax.Array, Tree], ...]  # Each row's next position, and the cache.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cursor:
+    """Which positions a chunk of inputs holds: in each row, `count` from `start`, then padding."""
+
+    start: jax.Array  # [batch]
+    count: jax.Array  # [batch]
+    length: int  # Of the chunk, padding included.
+    is_first: bool  # Nothing came before, so `start` is zero.
+    has_padding: bool  # Otherwise `count` is `length`.
+
+    @property
+    def positions(self) -> jax.Array:
+        """[batch, length]"""
+        return self.start[:, None] + jnp.arange(self.length)
+
+    def require_room(self, limit: int, setting: str) -> None:
+        """Refuses to pass `limit`, wherever the positions are known. Compiled decoding checks them first."""
+        end = self.length if frames.has_tracers(self.start) else int(self.start.max()) + self.length
+        if end > limit:
+            raise LayerError(f"has reached position {end}, but {setting} is {limit}.", RESET_HINT)
+
+
+_prompt: ContextVar[tuple[jax.Array | None, int | None]] = ContextVar("prompt", default=(None, None))
+
+
+@contextlib.contextmanager
+def prefilling(lengths: jax.Array, capacity: int) -> Iterator[None]:
+    """For a first call: the true lengths of its right-padded rows, and how many positions to allocate."""
+    with frames.setting(_prompt, (lengths, capacity)):
+        yield
+
+
+def decode(layer: Any, inputs: Tree) -> Tree:
+    """Runs `layer.decode` on the cache of this place of use, and moves its cursor on."""
+    frame = frames.frame.get()
+    assert frame is not None
+    use = frame.outermost.n_uses[id(layer)]
+    frame.outermost.n_uses[id(layer)] += 1
+    held = frames.read(layer, "state")
+    uses = held.uses if isinstance(held, Caches) else ()
+
+    n_rows, length = layer.rows_and_length(inputs)
+    lengths, capacity = _prompt.get()
+    is_first = use >= len(uses)
+    start, cache = (
+        (jnp.zeros(n_rows, jnp.int32), layer.init_cache(inputs, capacity)) if is_first else uses[use]
+    )
+    if len(start) != n_rows:
+        raise LayerError(f"is partway through decoding {len(start)} rows, and got {n_rows}.", RESET_HINT)
+    # Heads that are merged into the batch multiply its rows.
+    count = jnp.full(n_rows, length) if lengths is None else jnp.repeat(lengths, n_rows // len(lengths))
+
+    outputs, cache = layer.decode(inputs, cache, Cursor(start, count, length, is_first, lengths is not None))
+    frames.write(layer, "state", Caches((*uses[:use], (start + count, cache), *uses[use + 1 :])))
+    return outputs
+
+
+def without_caches(state: Tree) -> Tree:
+    return jax.tree.map(lambda part: tree.EMPTY if _is_caches(part) else part, state, is_leaf=_is_caches)
+
+
+def map_caches(function: Callable[[jax.Array], jax.Array], state: Tree) -> Tree:
+    """Applies `function` to each array of each cache, and leaves other state alone."""
+    return jax.tree.map(
+        lambda part: jax.tree.map(function, part) if _is_caches(part) else part, state, is_leaf=_is_caches
+    )
+
+
+def _is_caches(part: Tree) -> bool:
+    return isinstance(part, Caches)

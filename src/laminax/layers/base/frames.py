@@ -1,0 +1,125 @@
+"""Where a call keeps its weights, state and randomness, so that it changes no object."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jax
+import numpy as np
+
+from laminax.fastmath import random
+from laminax.layers.base import tree
+from laminax.layers.base.tree import Kind
+from laminax.trees import Tree
+
+if TYPE_CHECKING:
+    from laminax.layers.base.initialization import Initializer
+    from laminax.layers.base.interface import Layer
+
+Value = TypeVar("Value")
+
+
+@dataclasses.dataclass
+class Frame:
+    """One call of `pure_fn`: the own weights and state of each layer under `root`, by its id."""
+
+    root: Layer
+    values: dict[Kind, dict[int, Tree]]
+    key: jax.Array
+    parent: Frame | None
+    n_keys_drawn: int = 0
+    n_uses: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
+
+    def covers(self, layer: Layer) -> bool:
+        return id(layer) in self.values["weights"]
+
+    def next_key(self) -> jax.Array:
+        self.n_keys_drawn += 1
+        return random.derive(self.key, self.n_keys_drawn)
+
+    @property
+    def outermost(self) -> Frame:
+        return self.parent.outermost if self.parent else self
+
+
+@dataclasses.dataclass
+class Call:
+    """The layer whose own code is running, and its key once it has asked for one."""
+
+    layer: Layer
+    key: jax.Array | None
+
+
+frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
+call: ContextVar[Call | None] = ContextVar("call", default=None)
+initializer: ContextVar[Initializer | None] = ContextVar("initializer", default=None)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextlib.contextmanager
+def opened(root: Layer, weights: Tree, state: Tree, key: jax.Array) -> Iterator[Frame]:
+    """A new frame that holds these nested weights and state."""
+    values = {
+        kind: {id(layer): own for layer, own in tree.unnest(root, on_device(nested), kind)}
+        for kind, nested in zip(tree.KINDS, (weights, state), strict=True)
+    }
+    new = Frame(root, values, key, parent=frame.get())
+    with setting(frame, new):
+        yield new
+
+
+def running(layer: Layer) -> Call | None:
+    """The current call, if it is this layer's."""
+    current = call.get()
+    return current if current and current.layer is layer else None
+
+
+def read(layer: Layer, kind: Kind) -> Tree:
+    """A layer's own values: from the nearest frame that covers it, or else from the instance."""
+    holder, filling = frame.get(), initializer.get()
+    while holder and not holder.covers(layer):
+        holder = holder.parent
+    value = holder.values[kind][id(layer)] if holder else layer._stored[kind]
+    if filling is None:
+        return value
+    # A frame that was opened before this layer was initialised holds nothing for it.
+    return filling.usable(layer._stored[kind] if tree.is_empty(value) else value)
+
+
+def write(layer: Layer, kind: Kind, value: Tree) -> None:
+    """Sets a layer's own values: in the frame that covers it, or else on the instance."""
+    holder = frame.get()
+    if holder and holder.covers(layer):
+        holder.values[kind][id(layer)] = value
+    else:
+        # A new dict, so that a shallow copy of the layer keeps what it had.
+        layer._stored = layer._stored | {kind: on_device(value, numbers=True)}
+
+
+def on_device(values: Tree, numbers: bool = False) -> Tree:
+    """JAX arrays in place of NumPy's, which a traced index cannot index; and of Python numbers, if asked."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray | np.generic) or (numbers and isinstance(leaf, int | float)):
+            array = np.asarray(leaf)
+            return leaf if array.dtype.kind in "OSU" else jax.device_put(array, may_alias=False)
+        return leaf
+
+    return jax.tree.map(convert, values)
+
+
+def has_tracers(values: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))

@@ -1,0 +1,126 @@
+"""Combinators that change how one layer runs, not what it computes."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+
+from laminax.config import configurable
+from laminax.layers.base import Layer, frames, id_checks
+from laminax.layers.base.caches import Cursor
+from laminax.layers.combinators.composition import as_layer
+from laminax.layers.combinators.stack import Combinator
+from laminax.trees import Tree
+
+
+class Wrapper(Combinator):
+    """A combinator of one layer, with that layer's inputs and outputs."""
+
+    def __init__(self, layer: Any) -> None:
+        self.sublayer = as_layer(layer)
+        super().__init__([self.sublayer], self.sublayer.n_in, self.sublayer.n_out)
+
+
+@configurable
+class Accelerate(Wrapper):
+    """Compiles a layer's calls with `jit`. Its weights and state are the layer's own.
+
+    `n_devices` is accepted from programs written for Trax; a call runs where its inputs lie.
+    """
+
+    _is_wrapper = True
+
+    def __init__(self, layer: Layer, n_devices: int | None = None) -> None:
+        super().__init__(layer)
+
+    def forward(self, inputs: Any) -> Any:
+        if frames.initializer.get() or frames.has_tracers((inputs, self.weights)):
+            return self.sublayer(inputs)
+        outputs, self.state, id_ranges = self._compiled(inputs, self.weights, self.state, self.rng)
+        id_checks.raise_if_outside(id_ranges)
+        return outputs
+
+    @functools.cached_property
+    def _compiled(self) -> Any:
+        @jax.jit
+        def run(*arguments: Any) -> Any:
+            with id_checks.collecting() as id_ranges:
+                return *self.sublayer.pure_fn(*arguments), id_ranges
+
+        return run
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_compiled"}
+
+
+@configurable
+class Remat(Wrapper):
+    """Keeps only a layer's inputs for the backward pass, which recomputes the rest. No result changes."""
+
+    _is_wrapper = True
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(layer)
+
+    def forward(self, inputs: Any) -> Any:
+        outer = frames.frame.get()
+        if outer is None or frames.initializer.get():
+            return self.sublayer(inputs)
+
+        @jax.checkpoint
+        def run(inputs: Any, weights: Tree, state: Tree, key: jax.Array) -> tuple[Any, Tree]:
+            with frames.opened(self, weights, state, key) as inner:
+                inner.n_keys_drawn = outer.n_keys_drawn  # So that dropout draws the masks that it would have.
+                outputs = self.sublayer(inputs)
+                outer.n_keys_drawn = inner.n_keys_drawn
+                return outputs, self.state
+
+        outputs, self.state = run(inputs, self.weights, self.state, outer.key)
+        return outputs
+
+
+@configurable
+class Cache(Wrapper):
+    """In `predict` mode, runs a layer at the first call and repeats that result at the later ones.
+
+    It is how a decoder encodes its source once. In any other mode it just runs the layer.
+    """
+
+    def __init__(self, layer: Layer, mode: str = "predict") -> None:
+        super().__init__(layer)
+        self._mode = mode
+
+    def forward(self, inputs: Any) -> Any:
+        return self.sublayer(inputs)
+
+    def rows_and_length(self, inputs: Any) -> tuple[int, int]:
+        return 0, 0  # Its result has no positions to follow.
+
+    def init_cache(self, inputs: Any, capacity: int | None) -> Any:
+        return self.sublayer(inputs, mode="eval")
+
+    def decode(self, inputs: Any, cache: Any, cursor: Cursor) -> tuple[Any, Any]:
+        return cache, cache
+
+
+@configurable
+class BatchLeadingAxes(Wrapper):
+    """Merges all but the last axes of the inputs into one batch axis for a layer, and restores them after.
+
+    >>> from laminax.layers import Flatten
+    >>> BatchLeadingAxes(Flatten(), n_last_axes_to_keep=2)(jax.numpy.zeros((2, 3, 4, 5))).shape
+    (2, 3, 20)
+    """
+
+    def __init__(self, layer: Layer, n_last_axes_to_keep: int = 1) -> None:
+        super().__init__(layer)
+        self._n_kept = n_last_axes_to_keep
+
+    def forward(self, inputs: Any) -> Any:
+        def leading(x: jax.Array) -> tuple[int, ...]:
+            return x.shape[: x.ndim - self._n_kept]
+
+        merged = jax.tree.map(lambda x: x.reshape(math.prod(leading(x)), *x.shape[len(leading(x)) :]), inputs)
+        batch_shape = leading(jax.tree.leaves(inputs)[0])
+        return jax.tree.map(lambda y: y.reshape(*batch_shape, *y.shape[1:]), self.sublayer(merged))

@@ -1,0 +1,79 @@
+"""Layers that draw random numbers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from laminax.config import configurable
+from laminax.errors import ConfigError
+from laminax.fastmath import random
+from laminax.layers.base import Layer, tree
+
+
+@configurable
+class Dropout(Layer):
+    """In `train` mode, zeroes each value with probability `rate` and scales the rest by `1 / (1 - rate)`.
+
+    >>> Dropout(0.5, mode="eval")(jnp.ones(2)).tolist()
+    [1.0, 1.0]
+
+    One mask serves every index of the `shared_axes`. `rate` can be set between training steps; that
+    compiles nothing, unless the layer's rate has always been zero.
+    """
+
+    def __init__(
+        self, rate: float = 0.0, shared_axes: Sequence[int] | None = None, mode: str = "train"
+    ) -> None:
+        super().__init__()
+        self.rate, self._shared_axes, self._mode = rate, tuple(shared_axes or ()), mode
+
+    @property
+    def rate(self) -> float:
+        return self._rate
+
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        if not 0 <= rate < 1:
+            raise ConfigError(f"A dropout rate is at least 0 and less than 1, got {rate}.")
+        self._rate = rate
+
+    @property
+    def is_active(self) -> bool:
+        return self.mode == "train" and (self.rate > 0 or not tree.is_empty(self.state))
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        if not self.is_active:
+            return x
+        # The training step lends its rate as state, so that the rate is not a constant of the program.
+        rate = self.rate if tree.is_empty(self.state) else self.state
+        shared = {axis % x.ndim for axis in self._shared_axes}
+        shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
+        scaled = (x * (1 / (1 - rate))).astype(jnp.result_type(x, 1.0))
+        return jnp.where(random.keep_mask(self.rng, shape, rate), scaled, 0)
+
+
+@configurable
+class RandomUniform(Layer):
+    """Takes nothing, and gives values from `min_val` up to `max_val`.
+
+    `sync` is accepted from programs written for Trax; every device already sees the same draw.
+    """
+
+    def __init__(
+        self,
+        min_val: float = 0.0,
+        max_val: float = 1.0,
+        shape: Sequence[int] = (),
+        dtype: Any = jnp.float32,
+        sync: bool = False,
+    ) -> None:
+        super().__init__(n_in=0)
+        self._bounds, self._shape, self._dtype = (min_val, max_val), tuple(shape), dtype
+
+    def forward(self, inputs: Any) -> jax.Array:
+        low, high = self._bounds
+        if jnp.issubdtype(self._dtype, jnp.integer):
+            return jax.random.randint(self.rng, self._shape, int(low), int(high), self._dtype)
+        return jax.random.uniform(self.rng, self._shape, self._dtype, low, high)

@@ -1,0 +1,54 @@
+"""Layers that normalise each vector on its own."""
+
+import jax
+import jax.numpy as jnp
+
+from laminax.config import configurable
+from laminax.layers.base import Layer
+from laminax.layers.initializers import filled
+from laminax.shapes import ShapeDtype
+
+
+@configurable
+class LayerNorm(Layer):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over the last axis (Ba et al. 2016).
+
+    With `center=False` it computes `RMSNorm`, but keeps an unused bias, as Trax's checkpoints do.
+    """
+
+    weight_names = ("scale", "bias")
+
+    def __init__(self, center: bool = True, epsilon: float = 1e-6, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._center, self._epsilon = center, epsilon
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        self.weights = filled(input_signature.shape[-1:], 1), filled(input_signature.shape[-1:], 0)
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        scale, bias = self.weights
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if not self._center:
+            return _unit_rms(x, self._epsilon) * scale
+        return _unit_rms(x - x.mean(axis=-1, keepdims=True), self._epsilon) * scale + bias
+
+
+@configurable
+class RMSNorm(Layer):
+    """`x / sqrt(mean(x²) + epsilon) * scale`, over the last axis (Zhang and Sennrich 2019)."""
+
+    weight_names = ("scale",)
+
+    def __init__(self, epsilon: float = 1e-6, name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._epsilon = epsilon
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        self.weights = filled(input_signature.shape[-1:], 1)
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        return _unit_rms(x.astype(jnp.promote_types(x.dtype, jnp.float32)), self._epsilon) * self.weights
+
+
+def _unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
