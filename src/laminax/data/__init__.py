@@ -2,12 +2,14 @@
 
 from laminax.data import inputs
 from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
+from laminax.data.bert import CreateBertInputs, mask_random_tokens
 from laminax.data.bpe import train_bpe
 from laminax.data.buffers import Prefetch, Shuffle, shuffle
 from laminax.data.combinators import Parallel, Serial
 from laminax.data.feeds import Inputs, batcher, make_inputs
 from laminax.data.sources import Examples
 from laminax.data.text import text_inputs
+from laminax.data.tf_sources import TFDS, TFData
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer
 from laminax.data.transforms import (
     AddLossWeights,
@@ -22,8 +24,10 @@ from laminax.data.transforms import (
     add_loss_weights,
 )
 from laminax.data.translation import ParallelTextInputs, parallel_text_inputs
+from laminax.data.vocabularies import Tokenize, detokenize, tokenize, vocab_size
 
 __all__ = [
+    "TFDS",
     "AddLossWeights",
     "AppendValue",
     "Batch",
@@ -31,6 +35,7 @@ __all__ = [
     "ByteTokenizer",
     "CastTo",
     "ConcatenateToLMInput",
+    "CreateBertInputs",
     "Examples",
     "FilterByLength",
     "Inputs",
@@ -42,6 +47,8 @@ __all__ = [
     "Prefetch",
     "Serial",
     "Shuffle",
+    "TFData",
+    "Tokenize",
     "Tokenizer",
     "TruncateToLength",
     "UnBatch",
@@ -49,10 +56,14 @@ __all__ = [
     "batch",
     "batcher",
     "bucket_by_length",
+    "detokenize",
     "inputs",
     "make_inputs",
+    "mask_random_tokens",
     "parallel_text_inputs",
     "shuffle",
     "text_inputs",
+    "tokenize",
     "train_bpe",
+    "vocab_size",
 ]

@@ -63,11 +63,11 @@ def Parallel(
         check_count("data.Parallel", "each counter", count, least=0)
     if len(counts) != len(fns) or not any(counts):
         raise ConfigError(f"data.Parallel needs {len(fns)} counters, not all zero, got {counts}.")
-    used = [(int(count), Serial(fn)) for count, fn in zip(counts, fns, strict=True) if count]
+    unit = min(filter(None, counts)) if reweight_by_minimum else 1
+    used = [(int(count // unit), Serial(fn)) for count, fn in zip(counts, fns, strict=True) if count]
     if gradually_reweight:
-        used.sort(key=lambda pair: pair[0] // min(filter(None, counts)) if reweight_by_minimum else pair[0])
-    unit = min(count for count, _ in used) if reweight_by_minimum else 1
-    counts = [count // unit for count, _ in used]
+        used.sort(key=lambda pair: pair[0])
+    counts = [count for count, _ in used]
     turns, remainders = counts, [0] * len(counts)
     if gradually_reweight:
         turns = [1]
@@ -75,15 +75,20 @@ def Parallel(
             turns.append(turns[-1] * (counts[index] // counts[index - 1]))
         if use_remainders:
             remainders = [count - turn for count, turn in zip(counts, turns, strict=True)]
-    return lambda stream=None: Interleaved([source() for _, source in used], turns, remainders)
+    return lambda stream=None: Interleaved([fn() for _, fn in used], turns, remainders, gradually_reweight)
 
 
 class Interleaved(Stream):
-    """In each round, `turns[i]` examples of each stream by rotation, then `runs[i]` of each in a row."""
+    """In each round, `turns[i]` examples of each stream, then `runs[i]` of each in a row.
 
-    def __init__(self, streams: list[Iterator[Example]], turns: list[int], runs: list[int]) -> None:
+    Turns go by rotation, or `evenly`: to the stream with the greatest share of its turns left.
+    """
+
+    def __init__(
+        self, streams: list[Iterator[Example]], turns: list[int], runs: list[int], evenly: bool
+    ) -> None:
         super().__init__(*streams)
-        self._round = turns, runs
+        self._round, self._evenly = (turns, runs), evenly
         self._turns, self._runs = list(turns), list(runs)
         self._ended = [False] * len(streams)
         self._next = 0
@@ -98,15 +103,17 @@ class Interleaved(Stream):
         raise StopIteration
 
     def _choose(self) -> int:
-        n_streams = len(self._upstreams)
-        for offset in range(n_streams):
-            index = (self._next + offset) % n_streams
-            if self._turns[index] and not self._ended[index]:
-                self._turns[index] -= 1
-                self._next = index + 1
-                return index
-        for index in range(n_streams):
-            if self._runs[index] and not self._ended[index]:
+        live = [index for index, ended in enumerate(self._ended) if not ended]
+        if waiting := [index for index in live if self._turns[index]]:
+            if self._evenly:
+                index = max(waiting, key=lambda each: self._turns[each] / self._round[0][each])
+            else:
+                index = next((each for each in waiting if each >= self._next), waiting[0])
+            self._turns[index] -= 1
+            self._next = index + 1
+            return index
+        for index in live:
+            if self._runs[index]:
                 self._runs[index] -= 1
                 return index
         self._turns, self._runs = map(list, self._round)

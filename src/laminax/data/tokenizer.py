@@ -36,9 +36,9 @@ class Tokenizer:
         self.definition = definition
         try:
             settings = json.loads(definition) | {"padding": None, "truncation": None}
-            built = tokenizers.Tokenizer.from_str(json.dumps(settings))
+            built: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
             # From version 1.0 of the library, a definition must be compiled before use.
-            self.backend: Any = built.compile() if hasattr(built, "compile") else built
+            self.backend = built.compile() if hasattr(built, "compile") else built
         except Exception as error:  # The library raises the bare class.
             raise DataError(f"{name} is not a valid {FILE_NAME}: {error}.") from None
         self.vocab_size: int = max(self.backend.get_vocab().values(), default=-1) + 1

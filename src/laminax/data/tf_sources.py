@@ -1,0 +1,127 @@
+"""Sources over `tf.data` and TensorFlow Datasets, through the `tensorflow` extra."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from laminax.config import configurable
+from laminax.data.batching import part_of
+from laminax.data.streams import Example, Mapped, Source, State, Stream
+from laminax.errors import ConfigError, DataError
+from laminax.extras import import_extra
+
+__all__ = ["TFDS", "TFData"]
+
+_SHUFFLE_BUFFER = 1024
+
+
+@configurable
+def TFData(dataset: Any, keys: Sequence[Any] | None = None) -> Source:
+    """Streams a `tf.data.Dataset` as NumPy values; with `keys`, as tuples of those parts.
+
+    It resumes by skipping what was consumed, so seed whatever is random. A data set that shuffles gives a new
+    order each time it is read: pass a function that builds it, and every stream gets the same order.
+
+    >>> next(TFData(tf.data.Dataset.range(3))())  # doctest: +SKIP
+    np.int64(0)
+    """
+    if not (callable(dataset) or hasattr(dataset, "as_numpy_iterator")):
+        raise ConfigError(f"TFData needs a tf.data.Dataset, got a {type(dataset).__name__}.")
+
+    def select(example: Example) -> Example:
+        return example if keys is None else tuple(part_of(example, key) for key in keys)
+
+    return lambda stream=None: Mapped(DatasetStream(dataset), select)
+
+
+class DatasetStream(Stream):
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self._dataset, self._position = dataset, 0
+        self._examples: Iterator[Example] | None = None
+
+    def __next__(self) -> Example:
+        if self._examples is None:
+            dataset = self._dataset() if callable(self._dataset) else self._dataset
+            self._examples = dataset.skip(self._position).as_numpy_iterator()
+        example = next(self._examples)
+        self._position += 1
+        return example
+
+    def _save(self) -> State:
+        return {"position": self._position}
+
+    def _restore(self, state: State) -> None:
+        self._position, self._examples = state["position"], None
+
+
+@configurable
+def TFDS(
+    dataset_name: str,
+    data_dir: str | os.PathLike[str] | None = None,
+    tfds_preprocess_fn: Callable[[Any], Any] | None = None,
+    keys: Sequence[str] | None = None,
+    train: bool = True,
+    use_alt_eval: bool = False,
+    shuffle_train: bool = True,
+    host_id: int | None = None,
+    n_hosts: int | None = None,
+    eval_holdout_size: float = 0,
+    repeat: bool = True,
+    seed: int = 0,
+) -> Source:
+    """Streams a data set that TensorFlow Datasets has prepared in `data_dir`. It downloads nothing.
+
+    Evaluation reads the validation split, or else the test split (MNLI's mismatched one if `use_alt_eval`),
+    or the last `eval_holdout_size` of the training split, a fraction. `n_hosts` splits the training examples.
+
+    >>> stream = TFDS("mnist", keys=("image", "label"))()  # doctest: +SKIP
+    """
+    if not 0 <= eval_holdout_size < 1:
+        raise ConfigError(f"TFDS needs eval_holdout_size to be a fraction below 1, got {eval_holdout_size}.")
+    if n_hosts not in (None, 1) and host_id not in range(n_hosts or 0):
+        raise ConfigError(f"TFDS needs a host_id below n_hosts ({n_hosts}), got {host_id}.")
+    folder = _prepared_folder(dataset_name, data_dir)
+    tfds = import_extra("tensorflow_datasets", "tensorflow", "TFDS")
+    builder = tfds.builder_from_directory(folder)
+    splits = builder.info.splits
+    wanted = ["validation_mismatched"] if use_alt_eval else ["validation", "validation_matched", "test"]
+    wanted = ["train"] if train or eval_holdout_size else wanted
+    split = next((name for name in wanted if name in splits), None)
+    if split is None:
+        raise DataError(f"{dataset_name} has no split {' or '.join(wanted)}. Its splits are {list(splits)}.")
+    if eval_holdout_size:
+        size = splits[split].num_examples
+        cut = size - max(round(size * eval_holdout_size), 1)
+        split = f"train[:{cut}]" if train else f"train[{cut}:]"
+    if train and n_hosts:
+        split = tfds.even_splits(split, n_hosts)[host_id or 0]
+
+    def build() -> Any:
+        dataset = builder.as_dataset(split=split)
+        if tfds_preprocess_fn is not None:
+            dataset = tfds_preprocess_fn(dataset)
+        if train and shuffle_train:
+            dataset = dataset.shuffle(_SHUFFLE_BUFFER, seed=seed)
+        return dataset.repeat() if repeat else dataset
+
+    return TFData(build, keys)
+
+
+def _prepared_folder(dataset_name: str, data_dir: str | os.PathLike[str] | None) -> Path:
+    """The newest version of "name/config:version". The library's own look-up may go to the network."""
+    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
+    name, _, version = dataset_name.partition(":")
+    folder = root / name
+    if (defaults := folder / ".config" / "metadata.json").is_file():
+        folder /= json.loads(defaults.read_text("utf-8"))["default_config_name"]
+    found = [path.parent for path in folder.glob(f"{version or '[0-9]*'}/dataset_info.json")]
+    if not found:
+        raise DataError(
+            f"{root} holds no prepared data set {dataset_name}. Prepare it with: "
+            f'tensorflow_datasets.load("{dataset_name}", data_dir="{root}")'
+        )
+    return max(found, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])

@@ -1,0 +1,189 @@
+"""Tokenizing streams with the vocabulary files that Trax programs use."""
+
+import functools
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laminax.config import configurable
+from laminax.data.streams import Example, Stage, check_count
+from laminax.data.subwords import SubwordTokenizer
+from laminax.data.text_files import open_text
+from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id
+from laminax.data.transforms import Map, change_parts
+from laminax.errors import ConfigError, DataError, did_you_mean
+from laminax.extras import import_extra
+
+__all__ = ["Tokenize", "detokenize", "tokenize", "vocab_size"]
+
+_VOCAB_TYPES = ("char", "bert", "bert-lowercase", "sentencepiece", "subword")
+
+OptionalPath = str | os.PathLike[str] | None
+
+
+@configurable
+def Tokenize(
+    keys: Sequence[Any] | None = None,
+    vocab_type: str = "subword",
+    vocab_file: OptionalPath = None,
+    vocab_dir: OptionalPath = None,
+    n_reserved_ids: int = 0,
+) -> Stage:
+    """Turns texts into arrays of ids, each raised by `n_reserved_ids`: the parts at `keys`, or all parts.
+
+    `vocab_type` is "char" (UTF-8 bytes, no file), "bert", "bert-lowercase", "sentencepiece" or "subword".
+
+    >>> next(Tokenize([0], "char")([("hi", 1)]))
+    (array([104, 105]), 1)
+    """
+    check_count("Tokenize", "n_reserved_ids", n_reserved_ids, least=0)
+    vocabulary = _vocabulary(vocab_type, vocab_file, vocab_dir)
+
+    def encode(part: Any, key: Any) -> np.ndarray:
+        return np.array(vocabulary.encode(_text(part, key)), np.int64) + n_reserved_ids
+
+    def encode_parts(example: Example) -> Example:
+        if not isinstance(example, Mapping | tuple | list):
+            return encode(example, 0)
+        every_key = example if isinstance(example, Mapping) else range(len(example))
+        return change_parts(example, {key: key for key in (every_key if keys is None else keys)}, encode)
+
+    return Map(encode_parts)
+
+
+@configurable
+def tokenize(
+    stream: Iterable[Example],
+    keys: Sequence[Any] | None = None,
+    vocab_type: str = "subword",
+    vocab_file: OptionalPath = None,
+    vocab_dir: OptionalPath = None,
+    n_reserved_ids: int = 0,
+) -> Iterator[Example]:
+    """`Tokenize`, applied to a stream.
+
+    >>> list(tokenize(["a"], vocab_type="char", n_reserved_ids=2))
+    [array([99])]
+    """
+    return Tokenize(keys, vocab_type, vocab_file, vocab_dir, n_reserved_ids)(stream)
+
+
+@configurable
+def detokenize(
+    x: Any,
+    vocab_type: str = "subword",
+    vocab_file: OptionalPath = None,
+    vocab_dir: OptionalPath = None,
+    n_reserved_ids: int = 0,
+) -> str:
+    """The text of one sequence of ids. Reserved ids have none.
+
+    >>> detokenize([106, 107, 1], "char", n_reserved_ids=2)
+    'hi'
+    """
+    vocabulary = _vocabulary(vocab_type, vocab_file, vocab_dir)
+    if sum(size > 1 for size in np.shape(x)) > 1:
+        raise DataError(
+            f"detokenize needs one sequence of ids, got shape {np.shape(x)}. Call it on each row."
+        )
+    ids = [checked_id(id_, vocabulary.vocab_size + n_reserved_ids) for id_ in np.ravel(x)]
+    return vocabulary.decode([id_ - n_reserved_ids for id_ in ids if id_ >= n_reserved_ids])
+
+
+@configurable
+def vocab_size(
+    vocab_type: str = "subword",
+    vocab_file: OptionalPath = None,
+    vocab_dir: OptionalPath = None,
+    n_reserved_ids: int = 0,
+) -> int:
+    """The number of ids, reserved ones included.
+
+    >>> vocab_size("char", n_reserved_ids=2)
+    258
+    """
+    return _vocabulary(vocab_type, vocab_file, vocab_dir).vocab_size + n_reserved_ids
+
+
+def _text(part: Any, key: Any) -> str:
+    if isinstance(part, np.ndarray) and not part.ndim:
+        part = part.item()
+    try:
+        text = part.decode() if isinstance(part, bytes) else part
+    except UnicodeDecodeError:
+        raise DataError(f"Tokenize got bytes that are not UTF-8: {part[:40]!r}.") from None
+    if not isinstance(text, str):
+        raise DataError(f"Tokenize needs text, but part {key!r} is {part!r:.40}. Choose the parts with keys.")
+    return text
+
+
+def _vocabulary(vocab_type: str, vocab_file: OptionalPath, vocab_dir: OptionalPath) -> Any:
+    if vocab_type not in _VOCAB_TYPES:
+        hint = did_you_mean(str(vocab_type), _VOCAB_TYPES)
+        raise ConfigError(f"vocab_type must be one of {', '.join(_VOCAB_TYPES)}, got {vocab_type!r}.{hint}")
+    if vocab_type == "char":
+        return ByteTokenizer()
+    if vocab_file is None or "://" in f"{vocab_dir}{vocab_file}":
+        raise ConfigError(
+            f'vocab_type "{vocab_type}" needs a local vocab_file, as laminax downloads none. '
+            f"Got vocab_file={vocab_file!r} and vocab_dir={vocab_dir!r}."
+        )
+    path = Path(vocab_dir or "", vocab_file).expanduser().absolute()
+    if not path.is_file():
+        raise DataError(f"The vocabulary file {path} does not exist.")
+    return _load(vocab_type, path, (path.stat().st_mtime_ns, path.stat().st_size))
+
+
+@functools.lru_cache(maxsize=8)  # Programs call `detokenize` once for each sentence.
+def _load(vocab_type: str, path: Path, version: tuple[int, int]) -> Any:
+    if vocab_type == "sentencepiece":
+        return _SentencePieces(path)
+    with open_text(path) as file:
+        lines = [line.strip(" \t\n") for line in file]
+    while lines and not lines[-1]:
+        lines.pop()
+    if not lines:
+        raise DataError(f"The vocabulary file {path} is empty.")
+    if vocab_type == "subword":
+        return SubwordTokenizer(lines, str(path))
+    return _WordPieces(lines, str(path), lowercase=vocab_type == "bert-lowercase")
+
+
+class _WordPieces:
+    """BERT's vocab.txt. It adds no [CLS] or [SEP], and shows every piece when decoding."""
+
+    def __init__(self, pieces: list[str], name: str, lowercase: bool) -> None:
+        if "[UNK]" not in pieces:
+            raise DataError(f"{name} has no line [UNK], so it is not a BERT vocabulary. Check vocab_type.")
+        cleaning = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": lowercase}
+        definition = {
+            "version": "1.0",
+            "normalizer": {"type": "BertNormalizer", "lowercase": lowercase, **cleaning},
+            "pre_tokenizer": {"type": "BertPreTokenizer"},
+            "model": {
+                "type": "WordPiece",
+                "vocab": {piece: id_ for id_, piece in enumerate(pieces)},
+                "unk_token": "[UNK]",
+                "continuing_subword_prefix": "##",
+                "max_input_chars_per_word": 200,
+            },
+        }
+        self.encode = Tokenizer(json.dumps(definition), name).encode
+        self._pieces, self.vocab_size = pieces, len(pieces)
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(self._pieces[id_] for id_ in ids).replace(" ##", "")
+
+
+class _SentencePieces:
+    def __init__(self, path: Path) -> None:
+        library = import_extra("sentencepiece", "sentencepiece", "A SentencePiece vocabulary")
+        try:
+            processor = library.SentencePieceProcessor(model_file=str(path))
+        except (OSError, RuntimeError, ValueError):
+            raise DataError(f"{path} is not a SentencePiece model. Check vocab_type.") from None
+        self.encode, self.decode, self.vocab_size = processor.encode, processor.decode, len(processor)
