@@ -19,6 +19,7 @@ from laminax.layers.activations import (
     Tanh,
     ThresholdedLinearUnit,
 )
+from laminax.layers.assertions import AssertFunction, AssertShape, assert_shape
 from laminax.layers.attention import (
     Attention,
     AttentionQKV,
@@ -146,6 +147,8 @@ __all__ = [
     "Accuracy",
     "Add",
     "ArgMax",
+    "AssertFunction",
+    "AssertShape",
     "Attention",
     "AttentionQKV",
     "BatchLeadingAxes",
@@ -258,6 +261,7 @@ __all__ = [
     "WeightedFScore",
     "WeightedSum",
     "Weights",
+    "assert_shape",
     "check_shape_agreement",
     "layer",
     "log_gaussian_diag_pdf",
