@@ -87,6 +87,8 @@ def test_the_state_of_another_pipeline_is_refused():
     source = data.Examples([1, 2])
     with pytest.raises(DataError, match="has the stage Batched where this one has Shuffled"):
         data.Shuffle()(source()).set_state(data.Batch(1)(source()).get_state())
+    with pytest.raises(DataError, match="list_iterator, which has no set_state"):
+        data.Prefetch()([1, 2]).set_state(source().get_state())
 
 
 def test_the_state_of_examples_does_not_grow_with_them():

@@ -53,7 +53,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
         merges.append(pair)
         vocab.setdefault("".join(pair), len(vocab))
     vocab |= {f"<unused{id_}>": id_ for id_ in range(len(vocab), vocab_size)}
-    return Tokenizer(json.dumps(_definition(vocab, merges), ensure_ascii=False))
+    return Tokenizer(json.dumps(_definition(vocab, merges)))
 
 
 def _merges(word_counts: Counter[str]) -> Iterator[Pair]:

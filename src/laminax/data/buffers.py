@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from laminax.config import configurable
-from laminax.data.streams import Example, Stage, State, Stream, check_count, state_of
+from laminax.data.streams import Example, Stage, State, Stream, check_count, restore, state_of
 
 __all__ = ["Prefetch", "Shuffle", "shuffle"]
 
@@ -98,7 +98,7 @@ class Prefetched(Stream):
 
     def set_state(self, state: Any) -> None:
         self._stop()
-        self._upstreams[0].set_state(state)
+        restore(self._upstreams[0], state)
         self._state, self._closed = state, False
 
     def close(self) -> None:

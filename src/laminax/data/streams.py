@@ -27,6 +27,12 @@ def state_of(stream: Iterable[Example]) -> Any:
     return stream.get_state() if hasattr(stream, "get_state") else None
 
 
+def restore(stream: Iterable[Example], state: Any) -> None:
+    if not hasattr(stream, "set_state"):
+        raise other_pipeline(f"this one holds a {type(stream).__name__}, which has no set_state")
+    stream.set_state(state)
+
+
 def check_count(owner: str, name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ConfigError(f"{owner} needs {name} to be a whole number of at least {least}, got {value!r}.")
@@ -56,9 +62,7 @@ class Stream(Iterator[Example]):
         if saved != type(self).__name__ or len(state["upstreams"]) != len(self._upstreams):
             raise other_pipeline(f"it has the stage {saved} where this one has {type(self).__name__}")
         for upstream, upstream_state in zip(self._upstreams, state["upstreams"], strict=True):
-            if not hasattr(upstream, "set_state"):
-                raise other_pipeline(f"this one holds a {type(upstream).__name__}, which has no set_state")
-            upstream.set_state(upstream_state)
+            restore(upstream, upstream_state)
         self._restore(state)
 
     def close(self) -> None:
