@@ -47,6 +47,7 @@ from laminax.layers.base import (
     layer,
     to_list,
 )
+from laminax.layers.batch_normalization import BatchNorm, FilterResponseNorm
 from laminax.layers.combinators import (
     Accelerate,
     Add,
@@ -74,6 +75,7 @@ from laminax.layers.combinators import (
     SubtractTop,
     Swap,
 )
+from laminax.layers.convolution import CausalConv, CausalDepthwiseConv, Conv, Conv1d, ConvTranspose
 from laminax.layers.core import (
     ArgMax,
     Dense,
@@ -139,6 +141,7 @@ from laminax.layers.metrics import (
     WeightedSum,
 )
 from laminax.layers.normalization import LayerNorm, RMSNorm
+from laminax.layers.pooling import AvgPool, MaxPool, SumPool
 
 __all__ = [
     "EMPTY_STATE",
@@ -151,7 +154,9 @@ __all__ = [
     "AssertShape",
     "Attention",
     "AttentionQKV",
+    "AvgPool",
     "BatchLeadingAxes",
+    "BatchNorm",
     "Bidirectional",
     "BinaryCrossEntropy",
     "BinaryCrossEntropyLoss",
@@ -161,11 +166,16 @@ __all__ = [
     "CategoryAccuracy",
     "CategoryCrossEntropy",
     "CausalAttention",
+    "CausalConv",
+    "CausalDepthwiseConv",
     "Chunk",
     "Composite",
     "Concatenate",
     "Cond",
     "ConfigurableAttention",
+    "Conv",
+    "Conv1d",
+    "ConvTranspose",
     "CrossEntropyLoss",
     "CrossEntropyLossWithLogSoftmax",
     "CrossEntropySum",
@@ -181,6 +191,7 @@ __all__ = [
     "Exp",
     "FastGelu",
     "FeedForward",
+    "FilterResponseNorm",
     "Flatten",
     "FlattenList",
     "Fn",
@@ -209,6 +220,7 @@ __all__ = [
     "MacroAveragedFScore",
     "MaskedSequenceAccuracy",
     "Max",
+    "MaxPool",
     "Mean",
     "MergeHeads",
     "Metric",
@@ -248,6 +260,7 @@ __all__ = [
     "StopGradient",
     "SubtractTop",
     "Sum",
+    "SumPool",
     "Swap",
     "Swish",
     "Tanh",
