@@ -5,21 +5,33 @@ from collections.abc import Callable, Sequence
 
 from laminax.config import configurable
 from laminax.layers import (
+    Attention,
+    Branch,
+    Cache,
     CausalAttention,
     Dense,
+    DotProductAttention,
     Dropout,
     Embedding,
     FeedForward,
+    Fn,
     Layer,
     LayerNorm,
+    Mean,
+    MergeHeads,
+    PaddingMask,
+    Parallel,
     PositionalEncoding,
     Relu,
     Remat,
     Residual,
+    Select,
     Serial,
     ShiftRight,
+    SplitIntoHeads,
     Unembedding,
 )
+from laminax.layers.core.linear import JoinedDense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +56,9 @@ class _Parts:
     def residual(self, layer: Layer) -> Layer:
         return Residual(LayerNorm(name=f"{layer.name}_norm"), layer, self.drop())
 
+    def attention(self) -> Layer:
+        return self.residual(Attention(self.d_model, self.n_heads, self.dropout, self.mode, name="attention"))
+
     def causal_attention(self) -> Layer:
         return self.residual(
             CausalAttention(
@@ -51,9 +66,42 @@ class _Parts:
             )
         )
 
+    def cross_attention(self) -> Layer:
+        """Vectors, mask, memory to the same. In decoding, the memory's keys and values are projected once."""
+
+        def dense(name: str) -> Dense:
+            return Dense(self.d_model, name=name)
+
+        heads = SplitIntoHeads(self.n_heads, merged_batch_and_head=False)
+        keys_and_values = Serial(JoinedDense(dense("key"), dense("value")), Parallel(heads, heads))
+        return self.residual(
+            Serial(
+                Select([0, 2, 1, 1, 2]),  # vectors, memory, mask, mask, memory
+                Parallel([dense("query"), heads], Cache(keys_and_values, self.mode)),
+                DotProductAttention(self.dropout, self.mode),  # heads, mask, memory
+                MergeHeads(self.n_heads, merged_batch_and_head=False),
+                dense("output"),
+                name="cross_attention",
+            )
+        )
+
     def feed_forward(self) -> Layer:
         settings = self.ff_activation, self.dropout, self.dropout_shared_axes, self.mode
         return self.residual(FeedForward(self.d_model, self.d_ff, *settings, name="feed_forward"))
+
+    def blocks(self, n_layers: int, *attentions: Callable[[], Layer]) -> list[Layer]:
+        return [
+            Serial([attention() for attention in attentions], self.feed_forward(), name=f"block_{index}")
+            for index in range(n_layers)
+        ]
+
+    def encoder(self, embedding: Layer, n_layers: int) -> list[Layer]:
+        """Tokens to vectors, mask."""
+        return [
+            Branch([embedding, self.positions()], PaddingMask()),
+            *self.blocks(n_layers, self.attention),
+            LayerNorm(name="norm"),
+        ]
 
 
 @configurable
@@ -81,15 +129,126 @@ def TransformerLM(
     """
     parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
     embedding = Embedding(vocab_size, d_model, name="embedding")
-    blocks = [
-        Serial(parts.causal_attention(), parts.feed_forward(), name=f"block_{index}")
-        for index in range(n_layers)
-    ]
     return Serial(
         ShiftRight(mode=mode),
         embedding,
         parts.positions(),
-        [Remat(block) if remat else block for block in blocks],
+        [Remat(block) if remat else block for block in parts.blocks(n_layers, parts.causal_attention)],
         LayerNorm(name="norm"),
         Unembedding(embedding, name="logits") if tie_embeddings else Dense(vocab_size, name="logits"),
+    )
+
+
+@configurable
+def TransformerDecoder(
+    vocab_size: int | None = None,
+    d_model: int = 512,
+    d_ff: int = 2048,
+    n_layers: int = 6,
+    n_heads: int = 8,
+    max_len: int = 2048,
+    dropout: float = 0.1,
+    dropout_shared_axes: Sequence[int] | None = None,
+    mode: str = "train",
+    ff_activation: Callable[[], Layer] = Relu,
+) -> Serial:
+    """Tokens `[batch, length]` to vectors `[batch, length, d_model]`, each from the tokens up to its own.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> TransformerDecoder(d_model=32, n_layers=1).output_signature(ShapeDtype((2, 9, 5)))
+    ShapeDtype((2, 9, 32), float32)
+
+    With no `vocab_size` it takes vectors of any width.
+    """
+    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    return Serial(
+        Dense(d_model, name="input")
+        if vocab_size is None
+        else Embedding(vocab_size, d_model, name="embedding"),
+        parts.positions(),
+        parts.blocks(n_layers, parts.causal_attention),
+        LayerNorm(name="norm"),
+    )
+
+
+@configurable
+def TransformerEncoder(
+    vocab_size: int,
+    n_classes: int = 10,
+    d_model: int = 512,
+    d_ff: int = 2048,
+    n_layers: int = 6,
+    n_heads: int = 8,
+    max_len: int = 2048,
+    dropout: float = 0.1,
+    dropout_shared_axes: Sequence[int] | None = None,
+    mode: str = "train",
+    ff_activation: Callable[[], Layer] = Relu,
+) -> Serial:
+    """Tokens `[batch, length]` to logits `[batch, n_classes]`.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> TransformerEncoder(256, 3, d_model=32, n_layers=1).output_signature(ShapeDtype((2, 9), "int32"))
+    ShapeDtype((2, 3), float32)
+
+    No position attends to padding (id 0), but the mean over positions includes it, as in Trax.
+    """
+    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    return Serial(
+        parts.encoder(Embedding(vocab_size, d_model, name="embedding"), n_layers),  # vectors, mask
+        Select([0], n_in=2),
+        Mean(axis=1),
+        Dense(n_classes, name="logits"),
+    )
+
+
+@configurable
+def Transformer(
+    input_vocab_size: int,
+    output_vocab_size: int | None = None,
+    d_model: int = 512,
+    d_ff: int = 2048,
+    n_encoder_layers: int = 6,
+    n_decoder_layers: int = 6,
+    n_heads: int = 8,
+    max_len: int = 2048,
+    dropout: float = 0.1,
+    dropout_shared_axes: Sequence[int] | None = None,
+    mode: str = "train",
+    ff_activation: Callable[[], Layer] = Relu,
+    tie_embeddings: bool = False,
+    scale_embeddings: bool = False,
+) -> Serial:
+    """Source and target tokens to logits and the target; each logit sees the source and earlier targets.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> source, target = ShapeDtype((2, 9), "int32"), ShapeDtype((2, 7), "int32")
+    >>> model = Transformer(256, d_model=32, n_encoder_layers=1, n_decoder_layers=1)
+    >>> model.output_signature((source, target))[0]
+    ShapeDtype((2, 7, 256), float32)
+
+    With no `output_vocab_size` both sides share one embedding. `tie_embeddings` scores the output with the
+    target's embedding, and `scale_embeddings` multiplies what is looked up by `sqrt(d_model)`: the paper
+    does both. Id 0 pads the source.
+    """
+    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    source = Embedding(input_vocab_size, d_model, name="embedding")
+    target = source if output_vocab_size is None else Embedding(output_vocab_size, d_model, name="embedding")
+    scale = Fn("Scale", lambda x: x * d_model**0.5) if scale_embeddings else None
+    encoder = Serial(parts.encoder(Serial(source, scale), n_encoder_layers), name="encoder")
+    decoder = Serial(
+        ShiftRight(mode=mode),
+        target,
+        scale,
+        parts.positions(),
+        parts.blocks(n_decoder_layers, parts.causal_attention, parts.cross_attention),
+        LayerNorm(name="norm"),
+        name="decoder",
+    )
+    return Serial(
+        Cache(encoder, mode),  # memory, mask, target
+        Select([2, 1, 0, 2]),  # target, mask, memory, target
+        decoder,  # vectors, mask, memory, target
+        Select([0], n_in=3),  # vectors, target
+        Unembedding(target, name="logits") if tie_embeddings else Dense(target.vocab_size, name="logits"),
     )
