@@ -93,11 +93,20 @@ def without_caches(state: Tree) -> Tree:
     return jax.tree.map(lambda part: tree.EMPTY if _is_caches(part) else part, state, is_leaf=_is_caches)
 
 
-def map_caches(function: Callable[[jax.Array], jax.Array], state: Tree) -> Tree:
-    """Applies `function` to each array of each cache, and leaves other state alone."""
-    return jax.tree.map(
-        lambda part: jax.tree.map(function, part) if _is_caches(part) else part, state, is_leaf=_is_caches
-    )
+def map_caches(function: Callable[[jax.Array], jax.Array], state: Tree, moving_only: bool = False) -> Tree:
+    """Applies `function` to each array of each cache, and leaves other state alone.
+
+    `moving_only` also leaves what follows no rows and never changes, such as an encoded source.
+    """
+
+    def mapped(held: Caches) -> Caches:
+        return Caches(
+            tuple(
+                use if moving_only and not len(use[0]) else jax.tree.map(function, use) for use in held.uses
+            )
+        )
+
+    return jax.tree.map(lambda part: mapped(part) if _is_caches(part) else part, state, is_leaf=_is_caches)
 
 
 def _is_caches(part: Tree) -> bool:

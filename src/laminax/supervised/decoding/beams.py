@@ -1,0 +1,156 @@
+"""Beam search, batched, in one compiled loop.
+
+Each row has `n_beams` places. A hypothesis that ends keeps its place, and the likeliest continuations of the
+others fill the rest. So one beam is greedy, and enough beams are an exhaustive search.
+"""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.config import configurable
+from laminax.errors import ConfigError
+from laminax.layers import Layer
+from laminax.supervised.decoding.choice import stepper_for
+from laminax.supervised.decoding.prompts import Prompts, end_id, require_count, rounded_up
+from laminax.supervised.decoding.steppers import Given, Stepper, require_numbers
+from laminax.supervised.decoding.traits import Traits
+from laminax.trees import Tree
+
+
+@configurable
+def beam_search(
+    model: Layer,
+    inputs: Any = None,
+    batch_size: int = 1,
+    n_beams: int = 2,
+    start_id: int = 0,
+    eos_id: int | None = 1,
+    max_length: int = 100,
+    length_penalty: float = 1.0,
+    accelerate: bool = True,
+    n_best: int | None = None,
+    pad_id: int = 0,
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The `n_best` hypotheses (all, by default), best first: new tokens `[batch, n]` and log-probabilities.
+
+    >>> from laminax import models, shapes
+    >>> model = models.TransformerLM(10, d_model=8, d_ff=8, n_layers=0)
+    >>> _ = model.init(shapes.ShapeDtype((1, 1), "int32"))
+    >>> (tokens, log_probs), *others = beam_search(model, [[3, 4], [6]], n_beams=3, eos_id=None, max_length=5)
+    >>> tokens.shape, log_probs.shape, len(others)
+    ((2, 5), (2,), 2)
+
+    They are ranked by `log_probability / length ** length_penalty`, where the length counts the end token.
+    The search stops early, as soon as no unfinished hypothesis could enter the `n_best`. `pad_id` follows a
+    row's end. The other arguments are `autoregressive_sample`'s.
+    """
+    n_best = n_beams if n_best is None else n_best
+    for setting, value in {"n_beams": n_beams, "n_best": n_best, "max_length": max_length}.items():
+        require_count(setting, value)
+    if n_best > n_beams:
+        raise ConfigError(f"n_best can be at most n_beams, got {n_best} and {n_beams}.")
+    if not isinstance(length_penalty, numbers.Real) or not math.isfinite(length_penalty):
+        raise ConfigError(f"length_penalty must be a finite number, got {length_penalty!r}.")
+    rules = _Rules(end_id(eos_id), np.int32(max_length), np.float32(length_penalty), np.int32(n_best))
+    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    prompts.require_room(max_length)
+
+    stepper, prompts = stepper_for(model, prompts), prompts.repeated(n_beams)
+    given, capacity = (
+        Given.of(model, prompts),
+        rounded_up(prompts.longest + max_length, prompts.traits.n_positions),
+    )
+    memory, last = stepper.start(given, prompts, capacity)
+    search = stepper.compiled(_search, static_argnames="capacity")
+    beams, saw_nan = jax.device_get(
+        search(given, memory, last.reshape(-1, n_beams), rules, capacity=capacity)
+    )
+    require_numbers(saw_nan)
+
+    rows, found = np.arange(len(beams.tokens)), []
+    for places in np.argsort(-beams.scores(rules), axis=1, kind="stable").T[:n_best]:
+        tokens, log_probs, lengths, _ = (part[rows, places] for part in beams)
+        if np.isfinite(log_probs).any():  # A tiny vocabulary may have fewer sequences than there are beams.
+            tokens[np.arange(capacity) >= lengths[:, None]] = pad_id
+            found.append((tokens[:, : lengths.max()], log_probs))
+    return found
+
+
+class _Rules(NamedTuple):
+    end_id: Any
+    max_length: Any
+    length_penalty: Any
+    n_best: Any
+
+
+class _Beams(NamedTuple):
+    """Each is `[batch, n_beams, ...]`. An empty place has a log-probability of minus infinity."""
+
+    tokens: Any
+    log_probs: Any
+    lengths: Any
+    has_ended: Any
+
+    def scores(self, rules: _Rules) -> Any:
+        return self.log_probs / self.lengths**rules.length_penalty
+
+    def are_settled(self, rules: _Rules) -> jax.Array:
+        """Whether, in every row, `n_best` have ended that beat the best that any other could still score."""
+        scores = self.scores(rules)
+        hopes = jnp.maximum(scores, self.log_probs / rules.max_length**rules.length_penalty)
+        best_hope = jnp.where(self.has_ended, -jnp.inf, hopes).max(axis=1)
+        n_safe = (self.has_ended & (scores > best_hope[:, None])).sum(axis=1)
+        return ((n_safe >= rules.n_best) | (best_hope == -jnp.inf)).all()
+
+    def grown(self, logits: jax.Array, step: jax.Array, end_id: jax.Array) -> tuple["_Beams", jax.Array]:
+        """The beams one token on, and the place that each came from."""
+        n_rows, n_beams, vocab_size = logits.shape
+        totals = self.log_probs[..., None] + jax.nn.log_softmax(logits)
+        keeps_place = jnp.where(jnp.arange(vocab_size) == 0, jnp.inf, -jnp.inf)
+        claims = jnp.where(self.has_ended[..., None], keeps_place, totals)
+        log_probs, chosen = jax.lax.top_k(claims.reshape(n_rows, -1), n_beams)
+        origins, tokens = jnp.divmod(chosen, vocab_size)
+
+        old = _Beams(*(part[jnp.arange(n_rows)[:, None], origins] for part in self))
+        stays = log_probs == jnp.inf
+        return _Beams(
+            tokens=jax.lax.dynamic_update_index_in_dim(old.tokens, tokens, step, axis=2),
+            log_probs=jnp.where(stays, old.log_probs, log_probs),
+            lengths=jnp.where(stays, old.lengths, step + 1),
+            has_ended=stays | ((tokens == end_id) & jnp.isfinite(log_probs)),
+        ), origins
+
+
+class _Search(NamedTuple):
+    beams: _Beams
+    memory: Tree
+    last: jax.Array
+    step: jax.Array
+    saw_nan: jax.Array
+
+
+def _search(
+    stepper: Stepper, given: Given, memory: Tree, last: jax.Array, rules: _Rules, capacity: int
+) -> tuple[_Beams, jax.Array]:
+    n_rows, n_beams = shape = last.shape
+
+    def goes_on(now: _Search) -> jax.Array:
+        return (now.step < rules.max_length) & ~now.beams.are_settled(rules) & ~now.saw_nan
+
+    def grow(now: _Search) -> _Search:
+        logits, memory = stepper.step(given, now.memory, now.last.ravel())
+        beams, origins = now.beams.grown(logits.reshape(*shape, -1), now.step, rules.end_id)
+        memory = stepper.reorder(memory, (origins + n_beams * jnp.arange(n_rows)[:, None]).ravel())
+        return _Search(beams, memory, beams.tokens[..., now.step], now.step + 1, jnp.isnan(logits).any())
+
+    # A row's beams all start alike, so only the first of them counts.
+    log_probs = jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0)
+    tokens = jnp.zeros((*shape, capacity), jnp.int32)
+    beams = _Beams(tokens, log_probs, jnp.ones(shape, jnp.int32), jnp.zeros(shape, bool))
+    end = jax.lax.while_loop(goes_on, grow, _Search(beams, memory, last, jnp.int32(0), jnp.bool(False)))
+    return end.beams, end.saw_nan

@@ -1,0 +1,78 @@
+"""Drawing a token from logits: greedy, or with a temperature, top-k and nucleus (Holtzman et al. 2020)."""
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.errors import ConfigError
+from laminax.fastmath import random
+from laminax.supervised.decoding.prompts import require_count
+
+_NO_TOP_K = 2**31 - 1
+
+
+class Sampler(NamedTuple):
+    """The settings, as arrays, so that new values need no new program."""
+
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    key: Any
+
+    @classmethod
+    def checked(
+        cls, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+    ) -> "Sampler":
+        if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
+            raise ConfigError(
+                f"temperature must be 0 (greedy) or a finite number above it, got {temperature!r}."
+            )
+        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+            raise ConfigError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
+        if top_k is not None:
+            require_count("top_k", top_k)
+        if seed is None:
+            seed = np.random.randint(2**31 - 1)  # So `np.random.seed` repeats a program, as with Trax.
+        require_count("seed", seed, least=0)
+        key = np.random.SeedSequence(int(seed)).generate_state(2)
+        return cls(
+            np.float32(temperature), np.int32(min(top_k or _NO_TOP_K, _NO_TOP_K)), np.float32(top_p or 1), key
+        )
+
+    def draw(self, logits: jax.Array, step: jax.Array) -> jax.Array:
+        """One id for each row of `[batch, vocab_size]`."""
+
+        def sample() -> jax.Array:
+            scaled = (logits - logits.max(axis=-1, keepdims=True)) / self.temperature
+            truncates = (self.top_k < logits.shape[-1]) | (self.top_p < 1)
+            kept = jax.lax.cond(truncates, self._truncated, lambda scaled: scaled, scaled)
+            return jax.random.categorical(random.derive(self.key, step), kept)
+
+        return jax.lax.cond(self.temperature > 0, sample, lambda: logits.argmax(axis=-1)).astype(jnp.int32)
+
+    def _truncated(self, logits: jax.Array) -> jax.Array:
+        """The `top_k` likeliest tokens, then the fewest of those that hold `top_p` of their probability."""
+        odds = jnp.exp(logits)
+        odds *= _likeliest(logits, jnp.ones_like(odds), self.top_k)
+        nucleus = _likeliest(logits, odds, self.top_p * odds.sum(axis=-1, keepdims=True))
+        return jnp.where((odds > 0) & nucleus, logits, -jnp.inf)
+
+
+def _likeliest(logits: jax.Array, sizes: jax.Array, needed: jax.Array) -> jax.Array:
+    """Marks the fewest top tokens whose `sizes` add up to `needed`, and any tied with the last of them.
+
+    No logit is above 0. It finds the cut a bit at a time, as a sort would cost a CPU more than the model
+    does: floats of one sign are ordered as their bits are.
+    """
+    ranks = jax.lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+
+    def refine(index: jax.Array, cut: jax.Array) -> jax.Array:
+        further = cut | jnp.int32(1 << 30) >> index.astype(jnp.int32)
+        covered = jnp.where(ranks < further, sizes, 0).sum(axis=-1, keepdims=True)
+        return jnp.where((covered < needed) | (covered == 0), further, cut)
+
+    return ranks <= jax.lax.fori_loop(0, 31, refine, jnp.zeros((len(logits), 1), jnp.int32))

@@ -1,0 +1,174 @@
+"""Sampling sequences a token at a time, in one compiled loop."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.config import configurable
+from laminax.layers import Layer
+from laminax.supervised.decoding.choice import stepper_for
+from laminax.supervised.decoding.draws import Sampler
+from laminax.supervised.decoding.prompts import Prompts, end_id, require_count, rounded_up
+from laminax.supervised.decoding.steppers import FullPasses, Given, Stepper, require_numbers
+from laminax.supervised.decoding.traits import UNLIMITED, Traits
+from laminax.trees import Tree
+
+_MOST_AHEAD = 1024  # Positions that are allocated before they are needed. Past them, the caches grow.
+
+
+@configurable
+def autoregressive_sample(
+    model: Layer,
+    inputs: Any = None,
+    batch_size: int = 1,
+    temperature: float = 1.0,
+    start_id: int = 0,
+    eos_id: int | None = 1,
+    max_length: int = 100,
+    accelerate: bool = True,
+    eval_mode: bool = False,
+    eval_min_length: int = 1,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    pad_id: int | None = None,
+) -> np.ndarray:
+    """Up to `max_length` new tokens for each row, `[batch, n]`. It stops once every row has had `eos_id`.
+
+    >>> from laminax import models, shapes
+    >>> model = models.TransformerLM(10, d_model=8, d_ff=8, n_layers=1, n_heads=1)
+    >>> _ = model.init(shapes.ShapeDtype((1, 1), "int32"))
+    >>> autoregressive_sample(model, [[3, 4, 5], [6]], eos_id=None, max_length=7, top_p=0.9, seed=0).shape
+    (2, 7)
+
+    `inputs` are rows of ids, of any lengths: prompts, or sources if the model takes two inputs. A
+    `temperature` of 0 is greedy. A row that has ended is filled with `pad_id`, or else goes on being sampled.
+    `eval_mode` runs a full pass for each token, over at least `eval_min_length` positions. `accelerate` is
+    accepted from programs written for Trax; decoding is always compiled.
+    """
+    sampler = Sampler.checked(temperature, top_k, top_p, seed)
+    require_count("max_length", max_length, least=0)
+    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    prompts.require_room(max_length)
+    job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(eos_id), eval_min_length)
+    tokens = np.hstack(
+        [np.zeros((len(prompts.rows), 0), np.int32), *job.chunks(prompts, max_length, UNLIMITED)]
+    )
+    if pad_id is not None:
+        is_end = tokens == job.end_id
+        tokens[is_end.cumsum(axis=1) > is_end] = pad_id
+    return tokens
+
+
+@configurable
+def autoregressive_sample_stream(
+    model: Layer,
+    inputs: Any = None,
+    batch_size: int = 1,
+    temperature: float = 1.0,
+    start_id: int = 0,
+    accelerate: bool = True,
+    eval_mode: bool = False,
+    eval_min_length: int = 1,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    max_length: int | None = None,
+    window: int | None = None,
+) -> Iterator[np.ndarray]:
+    """`autoregressive_sample`, giving each step's tokens `[batch]` as they are drawn.
+
+    It ends only after `max_length` steps, and raises if it is asked to pass the model's last position. With
+    a `window` it can go on for ever: whenever that many positions are full, it drops the oldest quarter.
+    """
+    sampler = Sampler.checked(temperature, top_k, top_p, seed)
+    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    if max_length is not None:
+        require_count("max_length", max_length, least=0)
+    if window is None:
+        prompts.require_room(1 if max_length is None else max_length)
+    else:
+        require_count("window", window, least=2)
+        window = min(window, prompts.traits.n_positions)
+    job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(None), eval_min_length, window)
+    return (chunk[:, 0] for chunk in job.chunks(prompts, UNLIMITED if max_length is None else max_length, 1))
+
+
+class _Progress(NamedTuple):
+    memory: Tree
+    last: Any  # [batch]: drawn, and not yet fed.
+    has_ended: Any  # [batch]
+    n_drawn: Any
+    saw_nan: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    model: Layer
+    stepper: Stepper
+    sampler: Sampler
+    end_id: np.int32
+    min_capacity: int
+    window: int | None = None
+
+    def chunks(self, prompts: Prompts, n_tokens: int, chunk_size: int) -> Iterator[np.ndarray]:
+        """New tokens `[batch, up to chunk_size]`. When the memory is full, it reads them all afresh."""
+        given, n_drawn, has_ended = Given.of(self.model, prompts), 0, np.zeros(len(prompts.rows), bool)
+        advance = self.stepper.compiled(_advance, static_argnames="capacity", donate_argnames="progress")
+        while n_drawn < n_tokens and not has_ended.all():
+            if self.window and prompts.longest >= self.window:
+                prompts = prompts.last(self.window * 3 // 4)
+            prompts.require_room(1)
+            capacity = self._capacity(prompts, n_tokens - n_drawn)
+            full_at = min(n_tokens, n_drawn + capacity - prompts.longest)
+            memory, last = self.stepper.start(given, prompts, capacity)
+            progress, drawn = _Progress(memory, last, has_ended, np.int32(n_drawn), np.False_), []
+            while n_drawn < full_at and not has_ended.all():
+                stop = np.int32(min(full_at, n_drawn + chunk_size))
+                progress, tokens = advance(
+                    given, progress, self.sampler, self.end_id, stop, capacity=capacity
+                )
+                require_numbers(progress.saw_nan)
+                drawn.append(np.asarray(tokens)[:, : int(progress.n_drawn) - n_drawn].copy())
+                n_drawn, has_ended = int(progress.n_drawn), np.array(progress.has_ended)
+                yield drawn[-1].copy()
+            prompts = prompts.extended(np.hstack(drawn))
+
+    def _capacity(self, prompts: Prompts, n_left: int) -> int:
+        # A full pass pays for every position that is allocated, so it takes them as late as it can.
+        ahead = 1 if isinstance(self.stepper, FullPasses) else min(n_left, _MOST_AHEAD)
+        limit = self.window or prompts.traits.n_positions
+        return rounded_up(max(prompts.longest + ahead, self.min_capacity), limit)
+
+
+def _advance(
+    stepper: Stepper,
+    given: Given,
+    progress: _Progress,
+    sampler: Sampler,
+    end_id: jax.Array,
+    stop: jax.Array,
+    capacity: int,
+) -> tuple[_Progress, jax.Array]:
+    """Draws until `stop` tokens have been drawn in all, or every row has ended. Gives the new ones too."""
+
+    def goes_on(carry: tuple[_Progress, jax.Array]) -> jax.Array:
+        now, _ = carry
+        return (now.n_drawn < stop) & ~now.has_ended.all() & ~now.saw_nan
+
+    def draw(carry: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
+        now, tokens = carry
+        logits, memory = stepper.step(given, now.memory, now.last)
+        drawn = sampler.draw(logits, now.n_drawn)
+        after = _Progress(
+            memory, drawn, now.has_ended | (drawn == end_id), now.n_drawn + 1, jnp.isnan(logits).any()
+        )
+        return after, jax.lax.dynamic_update_index_in_dim(
+            tokens, drawn, now.n_drawn - progress.n_drawn, axis=1
+        )
+
+    return jax.lax.while_loop(goes_on, draw, (progress, jnp.zeros((len(progress.last), capacity), jnp.int32)))
