@@ -1,0 +1,119 @@
+"""What an imported model is, as plain data from which it can be built again."""
+
+import dataclasses
+import json
+from typing import Any, Self
+
+import numpy as np
+
+from laminax.errors import CheckpointError, ConfigError, did_you_mean
+from laminax.layers import Layer, Serial
+from laminax.models import bert_heads
+from laminax.models.bert import Head
+from laminax.models.pretrained.families import FAMILIES
+from laminax.models.pretrained.family import ACTIVATIONS
+from laminax.shapes import ShapeDtype
+from laminax.trees import Tree
+
+CUSTOM = "custom"  # The task of a model whose head was given as a layer.
+LABELLED_TASKS = ("classification", "tagging")
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """An architecture and its task, without the weights.
+
+    >>> description = Description("bert", {"n_layers": 1}, "classification", ("no", "yes"))
+    >>> Description.from_json(description.to_json()) == description
+    True
+    """
+
+    family: str  # "bert" or "gpt2".
+    settings: dict[str, Any]  # Arguments of `BERT` or `GPT2`, with the activation by name.
+    task: str  # As `from_pretrained` lists them.
+    labels: tuple[str, ...] = ()  # The name of each class, in the order of the logits.
+    pooling: str | None = None  # As `BERTEmbeddingHead` takes it; None if the checkpoint names none.
+    normalize: bool = False
+    head_dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.family not in FAMILIES:
+            raise ConfigError(f'A model family is one of {", ".join(FAMILIES)}; got "{self.family}".')
+        tasks = FAMILIES[self.family].tasks
+        if self.task not in tasks and (self.family, self.task) != ("bert", CUSTOM):
+            raise ConfigError(
+                f'The head of a {self.family} model is one of {", ".join(tasks)}; got "{self.task}".'
+                + did_you_mean(self.task, tasks)
+            )
+        if self.task in LABELLED_TASKS and len(self.labels) < 2:
+            raise ConfigError(
+                f"A {self.task} head needs labels, the names of two or more classes; got {list(self.labels)}."
+            )
+        if self.labels and self.task not in LABELLED_TASKS:
+            raise ConfigError(
+                f'labels are for {" and ".join(LABELLED_TASKS)}, but the head is "{self.task}".'
+            )
+
+    @property
+    def max_len(self) -> int:
+        """How many positions the model has."""
+        return self.settings["max_len"]
+
+    @property
+    def input_signature(self) -> Tree:
+        """That of one text of one token, which is enough to lay out the weights."""
+        ids = ShapeDtype((1, 1), np.int32)
+        return (ids, ids, ShapeDtype((1,), np.int32)) if self.family == "bert" else ids
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        try:
+            fields = json.loads(text)
+            return cls(**fields | {"labels": tuple(fields.get("labels", ()))})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise CheckpointError(f"This is not the description of a model: {error}") from None
+
+
+class Pretrained(Serial):
+    """The model that a `Description` describes, which it keeps as `description`. It has no weights yet.
+
+    >>> settings = {"d_model": 8, "n_heads": 2, "d_ff": 16, "n_layers": 1}
+    >>> model = Pretrained(Description("bert", settings, "regression"))
+    >>> model.output_signature(model.description.input_signature)
+    ShapeDtype((1,), float32)
+
+    Only the "custom" task needs `head`: the layer that `from_pretrained` was given.
+    """
+
+    def __init__(self, description: Description, mode: str = "eval", head: Head | None = None) -> None:
+        settings = description.settings | {"mode": mode, "init_checkpoint": None}
+        if "ff_activation" in settings:
+            settings["ff_activation"] = ACTIVATIONS[settings["ff_activation"]]
+        if description.family == "bert":
+            settings["head"] = _head(description) if head is None else head
+        else:
+            settings.setdefault("shift", False)  # Whatever gin binds, the description decides.
+        super().__init__(FAMILIES[description.family].build(**settings).sublayers)
+        self.description, self.mode = description, mode
+
+
+def _head(description: Description) -> Layer | None:
+    match description.task:
+        case "classification":
+            return bert_heads.BERTClassifierHead(len(description.labels), description.head_dropout)
+        case "regression":
+            return bert_heads.BERTRegressionHead(description.head_dropout)
+        case "tagging":
+            return bert_heads.BERTTaggingHead(len(description.labels), description.head_dropout)
+        case "embedding":
+            return bert_heads.BERTEmbeddingHead(description.pooling or "mean", description.normalize)
+        case "masked_lm":
+            return bert_heads.BERTMLMHead()
+        case "pretraining":
+            return bert_heads.BERTPretrainingHead(2)
+        case "encoder":
+            return None
+    raise ConfigError("This model's head was given as a layer, so building it again needs that head.")

@@ -1,0 +1,175 @@
+"""From a name or a folder to a model with its weights, and its tokenizer."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from laminax.checkpoints.arrays import Arrays
+from laminax.config import configurable
+from laminax.errors import CheckpointError, ConfigError
+from laminax.models.bert import Head
+from laminax.models.pretrained import sentence_files, sources, tokenizer_files, weights
+from laminax.models.pretrained.description import CUSTOM, LABELLED_TASKS, Description, Pretrained
+from laminax.models.pretrained.families import FAMILIES
+from laminax.models.pretrained.family import ACTIVATIONS, unsupported
+from laminax.models.pretrained.sources import Source
+
+_FREE_SETTINGS = ("dropout", "attention_dropout", "embedding_dropout", "shift", "pad_id", "eos_id", "epsilon")
+_BARE_CLASSES = ("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForNextSentencePrediction")
+
+
+@configurable
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    head: str | Head | None = None,
+    *,
+    labels: Sequence[str] | None = None,
+    mode: str = "eval",
+    dropout: float | None = None,
+    seed: int = 0,
+    revision: str | None = None,
+) -> tuple[Pretrained, Any]:
+    """A BERT or a GPT-2 with its weights, and its `BERTTokenizer` or `GPT2Tokenizer`.
+
+    `name_or_path` is a Hugging Face name or folder, or one of Google's TensorFlow checkpoints.
+
+        model, tokenizer = from_pretrained("google/bert_uncased_L-2_H-128_A-2")
+        pooled, sequence = model(tokenizer.encode_batch(["A first text.", "Another."]))
+
+    By default a BERT has the head that it was fine-tuned with, or none. `head` chooses one:
+
+        "encoder"           `(pooled, sequence)`
+        "classification"    logits `[batch, len(labels)]`
+        "regression"        `[batch]`
+        "tagging"           logits `[batch, length, len(labels)]`
+        "embedding"         `[batch, d_model]`, pooled as a sentence-transformers model asks, or by the mean
+        "masked_lm"         logits `[batch, length, vocab_size]`
+        "pretraining"       next-sentence logits, then those
+        a layer             as `BERT` takes it
+
+    The checkpoint's own head is kept if it has that task and those `labels`; otherwise one is drawn from
+    `seed`. `mode="train"` turns dropout on, at the checkpoint's rates or at `dropout`. `model.description`
+    tells the task, the labels and the rest. `revision` is a branch, tag or commit on the hub.
+    """
+    source = sources.find(name_or_path, revision)
+    family = _family_of(source)
+    settings = FAMILIES[family].read_settings(source.config, source.name)
+    tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
+    if family == "bert":
+        settings["pad_id"] = tokenizer.pad_id  # Some configs say 0 although their tokenizer pads with 1.
+    if dropout is not None:
+        settings |= {name: dropout for name in settings if name.endswith("dropout")}
+    return _load(source, family, settings, head, labels, mode, seed, dropout), tokenizer
+
+
+@configurable
+def pretrained_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Any:
+    """The tokenizer that `from_pretrained` gives, without reading any weights."""
+    source = sources.find(name_or_path, revision)
+    family = _family_of(source)
+    return tokenizer_files.read_tokenizer(
+        source, family, FAMILIES[family].read_settings(source.config, source.name)
+    )
+
+
+def from_arguments(constructor: Callable[..., Any], family: str, arguments: dict[str, Any]) -> Pretrained:
+    """What `BERT` and `GPT2` give for an `init_checkpoint`."""
+    source = sources.find(arguments.pop("init_checkpoint"))
+    if _family_of(source) != family:
+        raise ConfigError(
+            f"{source.name} is a {_family_of(source)} model, which {constructor.__name__} cannot load."
+        )
+    settings = FAMILIES[family].read_settings(source.config, source.name)
+    if family == "bert" and (source.has("tokenizer.json") or source.has("vocab.txt")):
+        settings["pad_id"] = tokenizer_files.read_tokenizer(source, family, settings).pad_id
+    head, mode = arguments.pop("head", None), arguments.pop("mode")
+    parameters = inspect.signature(constructor).parameters
+    for name, value in arguments.items():
+        if value == parameters[name].default:
+            continue
+        if name in _FREE_SETTINGS:
+            settings[name] = value
+        elif value != (ACTIVATIONS[settings[name]] if name == "ff_activation" else settings[name]):
+            raise ConfigError(
+                f"{constructor.__name__} was given {name}={getattr(value, '__name__', value)}, but "
+                f"{source.name} has {settings[name]}. Leave {name} out: the checkpoint decides it."
+            )
+    return _load(source, family, settings, head, None, mode)
+
+
+def _family_of(source: Source) -> str:
+    # Google's configs, and the first conversions of them, name no type.
+    family = source.config.get("model_type", "bert" if "hidden_size" in source.config else None)
+    if family not in list(FAMILIES):
+        raise unsupported(source.name, "model_type", family, FAMILIES)
+    return family
+
+
+def _load(
+    source: Source,
+    family: str,
+    settings: dict[str, Any],
+    head: str | Head | None,
+    labels: Sequence[str] | None,
+    mode: str,
+    seed: int = 0,
+    head_dropout: float | None = None,
+) -> Pretrained:
+    if isinstance(labels, str) or (labels and len(set(map(str, labels))) < len(labels)):
+        raise ConfigError(f"labels is a list of different names, got {labels!r}.")
+    config, heads = source.config, FAMILIES[family].heads
+    if head in ("masked_lm", "pretraining") and not config.get("tie_word_embeddings", True):
+        raise unsupported(source.name, "tie_word_embeddings", False, [True])
+    pooling, normalize = sentence_files.read_pooling(source) if head in (None, "embedding") else (None, False)
+
+    arrays = source.read_weights()
+    own_task, own_labels = _own_head(source, family, arrays, must_be_known=head is None)
+    task = head if isinstance(head, str) else own_task if head is None else CUSTOM
+    names = tuple(map(str, labels)) if labels is not None else own_labels if task == own_task else ()
+    if head_dropout is None:
+        head_dropout = config.get("classifier_dropout")
+    head_dropout = settings["dropout"] if head_dropout is None else head_dropout
+    description = Description(family, settings, task, names, pooling, normalize, head_dropout)
+
+    head_places = dict(heads.get("pretraining", {}))
+    if task == CUSTOM or (task, names) == (own_task, own_labels):
+        head_places |= heads.get(own_task, {})
+    elif task in ("regression", *LABELLED_TASKS):
+        head_places = {}
+    model = Pretrained(description, mode, None if isinstance(head, str) else head)
+    weights.fill(model, arrays, head_places, source.name, seed)
+    return model
+
+
+def _own_head(
+    source: Source, family: str, arrays: Arrays, must_be_known: bool
+) -> tuple[str, tuple[str, ...]]:
+    """The task that the checkpoint was fine-tuned for, and its labels."""
+    config, tasks = source.config, FAMILIES[family].tasks
+    bare = next(iter(tasks))
+    biases = [it for name, it in arrays.items() if FAMILIES[family].respell(name) == "classifier.bias"]
+    # Google's fine-tuning script leaves a classifier, and says nothing of it in the config.
+    implied = "classification" if biases and source.tensorflow_checkpoint else bare
+    kind = (config.get("architectures") or [tasks[implied]])[0]
+    problem = None
+    if kind not in (*tasks.values(), *_BARE_CLASSES, "GPT2Model"):
+        problem = "architectures", kind, dict.fromkeys(tasks.values())
+    elif config.get("problem_type") == "multi_label_classification":
+        problem = "problem_type", config["problem_type"], ["single_label_classification", "regression"]
+    elif config.get("problem_type") == "regression" and biases and biases[0].size > 1:
+        problem = "its number of regression outputs", biases[0].size, [1]
+    if problem and must_be_known:
+        raise unsupported(source.name, *problem, f' To load the rest, pass head="{bare}".')
+    task = next((task for task in LABELLED_TASKS if tasks.get(task) == kind), None)
+    if problem or task is None:
+        return bare, ()
+    named = config.get("id2label") or {}
+    n_labels = biases[0].size if biases else len(named) or 2
+    if task == "classification" and n_labels == 1:
+        return "regression", ()
+    if named and set(named) != set(map(str, range(n_labels))):
+        raise CheckpointError(
+            f"{source.name} has {n_labels} classes, but its id2label names {', '.join(named)}."
+        )
+    return task, tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(n_labels))

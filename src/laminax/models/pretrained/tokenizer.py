@@ -1,0 +1,188 @@
+"""The tokenizers that come with pretrained models.
+
+Each keeps all its settings in `tokenizer.json`, so `save` and `from_folder` lose nothing.
+"""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from laminax.data.tokenizer import Tokenizer
+from laminax.errors import ConfigError, DataError
+from laminax.models.pretrained.alignment import Aligner, Span
+
+Text: TypeAlias = str | Sequence[str]
+Batch: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
+_Token: TypeAlias = tuple[int, Span, int | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """One text or pair, with an entry in each list for each token, those such as [CLS] included."""
+
+    ids: list[int]
+    type_ids: list[int]
+    is_truncated: bool
+    offsets: list[Span]  # Start and end in the token's own text; (0, 0) for one that the tokenizer added.
+    word_ids: list[int | None]  # Which word of its own text; None for one that the tokenizer added.
+
+
+class _PretrainedTokenizer(Tokenizer):
+    def __init__(self, definition: str, name: str = "The tokenizer's definition") -> None:
+        super().__init__(definition, name)
+        settings = json.loads(definition)
+        if not settings.get("padding") or not settings.get("truncation"):
+            raise DataError(f"{name} lacks padding or truncation. Read it with pretrained_tokenizer(folder).")
+        self.pad_id: int = settings["padding"]["pad_id"]
+        self.max_length: int = settings["truncation"]["max_length"]
+        self._hidden = set()  # These vocabularies mark their special tokens themselves.
+        self._set_up(settings)
+
+    def _set_up(self, settings: dict[str, Any]) -> None:
+        pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.definition,)
+
+
+class GPT2Tokenizer(_PretrainedTokenizer):
+    """A `Tokenizer` that knows `eos_id`, the id that stands between texts, and the model's `max_length`."""
+
+    @property
+    def eos_id(self) -> int:
+        return self.pad_id
+
+
+class BERTTokenizer(_PretrainedTokenizer):
+    """A `Tokenizer` that makes BERT's inputs.
+
+    >>> from laminax.models.pretrained.tokenizer_files import word_piece_definition
+    >>> tokenizer = BERTTokenizer(word_piece_definition("[PAD] [UNK] [CLS] [SEP] play ##s".split()))
+    >>> tokenizer.encode_batch(["Plays", "play"])[0].tolist()
+    [[2, 4, 5, 3], [2, 4, 3, 0]]
+    >>> tokenizer.encode_each(["Plays"], align=True)[0].offsets
+    [(0, 0), (0, 4), (4, 5), (0, 0)]
+
+    `pad_id` pads. `max_length` is the most tokens that the checkpoint asks for, and is the default limit.
+    """
+
+    def _set_up(self, settings: dict[str, Any]) -> None:
+        # Encoding the padding token in place of each text shows what the definition puts round them.
+        gap = settings["padding"]["pad_token"]
+        probes = self.backend.encode_batch([gap, (gap, gap)])
+        self._templates = [list(zip(probe.ids, probe.type_ids, strict=True)) for probe in probes]
+        if [probe.ids.count(self.pad_id) for probe in probes] != [1, 2]:
+            raise DataError(f'The tokenizer does not read its padding, "{gap}", as one token.')
+        self._aligner = Aligner(settings, self.backend.id_to_token)
+
+    def encode_batch(
+        self, texts: Iterable[Text], pairs: Iterable[Text] | None = None, max_length: int | None = None
+    ) -> Batch:
+        """What `BERT` takes, padded to the longest row. A warning counts the texts that were cut."""
+        encodings = self.encode_each(texts, pairs, max_length)
+        if n_cut := sum(encoding.is_truncated for encoding in encodings):
+            limit = max_length or self.max_length
+            logging.getLogger("laminax").warning(
+                "Cut %d of %d texts to %d tokens.", n_cut, len(encodings), limit
+            )
+        return self.pad(encodings)
+
+    def encode_each(
+        self,
+        texts: Iterable[Text],
+        pairs: Iterable[Text] | None = None,
+        max_length: int | None = None,
+        *,
+        align: bool = False,
+    ) -> list[Encoding]:
+        """An `Encoding` of each text, or of each with its pair, cut to `max_length` from the longer's end.
+
+        `offsets` and `word_ids` are empty unless you ask to `align`. A text may be a list of words:
+        `word_ids` are then indices into it, and `offsets` count in the words joined by spaces.
+        """
+        columns = [_checked("texts", texts)] + ([] if pairs is None else [_checked("pairs", pairs)])
+        if len(columns[0]) != len(columns[-1]):
+            raise DataError(
+                f"Each text needs one pair, got {len(columns[0])} texts and {len(columns[1])} pairs."
+            )
+        template = self._templates[len(columns) - 1]
+        max_length = self.max_length if max_length is None else max_length
+        if max_length < len(template):
+            raise ConfigError(
+                f"max_length must be at least {len(template)} to hold any text, got {max_length}."
+            )
+        room = max_length - len(template) + len(columns)
+        rows = zip(*(self._tokenize(column, align) for column in columns), strict=True)
+        return [self._assemble(row, template, room, align) for row in rows]
+
+    def pad(self, encodings: Sequence[Encoding], length: int | None = None) -> Batch:
+        """`(token_ids, type_ids, idx)`: two arrays `[batch, length]`, and row numbers that `BERT` ignores."""
+        longest = max((len(encoding.ids) for encoding in encodings), default=1)
+        if length is not None and length < longest:
+            raise DataError(f"Cannot pad to {length} tokens: a text has {longest}.")
+        token_ids = np.full((len(encodings), length or longest), self.pad_id, np.int32)
+        type_ids = np.zeros_like(token_ids)
+        for row, encoding in enumerate(encodings):
+            token_ids[row, : len(encoding.ids)] = encoding.ids
+            type_ids[row, : len(encoding.ids)] = encoding.type_ids
+        return token_ids, type_ids, np.arange(len(encodings), dtype=np.int32)
+
+    def _tokenize(self, texts: list[Text], align: bool) -> list[list[_Token]]:
+        parts = [part for text in texts for part in ([text] if isinstance(text, str) else text)]
+        encoded = iter(self.backend.encode_batch(parts, add_special_tokens=False))
+
+        def tokens(text: str) -> list[_Token]:
+            ids = next(encoded).ids
+            if not align:
+                return [(id_, (0, 0), None) for id_ in ids]
+            return list(zip(ids, *self._aligner.align(text, ids), strict=True))
+
+        def tokens_of_words(words: Sequence[str]) -> list[_Token]:
+            found: list[_Token] = []
+            at = 0
+            for index, word in enumerate(words):
+                found += [(id_, (at + start, at + end), index) for id_, (start, end), _ in tokens(word)]
+                at += len(word) + 1
+            return found
+
+        return [tokens(text) if isinstance(text, str) else tokens_of_words(text) for text in texts]
+
+    def _assemble(
+        self, row: Sequence[list[_Token]], template: list[tuple[int, int]], room: int, align: bool
+    ) -> Encoding:
+        lengths = [len(tokens) for tokens in row]
+        kept = (tokens[:share] for tokens, share in zip(row, _shares(lengths, room), strict=True))
+        entries = [
+            (*token, type_id)
+            for id_, type_id in template
+            for token in (next(kept) if id_ == self.pad_id else [(id_, (0, 0), None)])
+        ]
+        ids, offsets, word_ids, type_ids = ([entry[field] for entry in entries] for field in range(4))
+        return Encoding(ids, type_ids, sum(lengths) > room, *((offsets, word_ids) if align else ([], [])))
+
+
+def _shares(lengths: list[int], room: int) -> list[int]:
+    """How many tokens each text may keep: the shorter up to half the room, and the longer the rest."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [shorter, room - shorter] if lengths[0] <= lengths[1] else [room - shorter, shorter]
+
+
+def _checked(argument: str, texts: Iterable[Text]) -> list[Text]:
+    if isinstance(texts, str):
+        raise DataError(f"{argument} is a list of texts, got one string. Put it in a list.")
+    listed = list(texts)
+    for index, text in enumerate(listed):
+        for part in text if isinstance(text, list | tuple) else [text]:
+            if not isinstance(part, str):
+                raise DataError(f"{argument}[{index}] is not text or a list of words: {text!r:.60}.")
+            try:
+                part.encode()
+            except UnicodeEncodeError as error:
+                raise DataError(f"{argument}[{index}] is not valid Unicode: {error}.") from None
+    return listed
