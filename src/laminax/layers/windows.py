@@ -61,7 +61,7 @@ def checked_window(
         return Window(shape, strides, padding.upper())
     if np.shape(np.array(padding, object)) != (len(shape), 2):
         raise ConfigError(
-            f'{layer} takes as padding "VALID", "SAME" or {len(shape)} pairs (before, after), got {padding!r}.'
+            f'{layer} needs padding "VALID", "SAME" or {len(shape)} pairs (before, after), got {padding!r}.'
         )
     return Window(shape, strides, tuple((before, after) for before, after in np.array(padding).tolist()))
 

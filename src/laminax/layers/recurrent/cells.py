@@ -1,0 +1,178 @@
+"""Cells: one position's input and a state to an output and the next state."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.config import configurable
+from laminax.errors import LayerError
+from laminax.fastmath import random
+from laminax.layers import precision
+from laminax.layers.base import Fn, Layer, blame
+from laminax.layers.core.linear import require_positive
+from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer, RandomUniformInitializer
+from laminax.layers.recurrent.unrolling import Arrays
+from laminax.shapes import ShapeDtype
+
+_SMALL_UNIFORM = RandomUniformInitializer(0.01)
+
+
+class GatedCell(Layer):
+    """A cell whose weights are pairs of a kernel, with the input's rows above the state's, and a bias.
+
+    Keeping `prepare` apart from `step` lets `Recurrent` take the input's share out of its loop.
+    """
+
+    n_state_parts: int
+    _n_gates: tuple[int, ...]  # For each pair. The first pair's bias starts at `forget_bias`.
+
+    def __init__(
+        self,
+        n_units: int,
+        forget_bias: float,
+        kernel_initializer: Initializer,
+        bias_initializer: Initializer,
+        name: str | None,
+    ) -> None:
+        require_positive(self._kind, n_units=n_units)
+        super().__init__(n_in=2, n_out=2, name=name)
+        self.n_units, self.d_state, self._forget_bias = n_units, n_units * self.n_state_parts, forget_bias
+        self._kernel_initializer, self._bias_initializer = kernel_initializer, bias_initializer
+
+    @staticmethod
+    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
+        """The new state, whose last part is the output, and what each recurrent kernel multiplied."""
+        raise NotImplementedError
+
+    def init_weights_and_state(self, input_signature: tuple[ShapeDtype, ShapeDtype]) -> None:
+        n_rows, weights = input_signature[0].shape[-1] + self.n_units, []
+        for index, n_gates in enumerate(self._n_gates):
+            width = n_gates * self.n_units
+            kernel = self._kernel_initializer((n_rows, width), random.derive(self.rng, 2 * index))
+            bias = self._bias_initializer((width,), random.derive(self.rng, 2 * index + 1))
+            weights += [kernel, bias if index else bias + self._forget_bias]
+        self.weights = tuple(weights)
+
+    def prepare(self, x: jax.Array, state: jax.Array) -> tuple[Arrays, Arrays, Arrays]:
+        """The arguments of `step`. `x` may hold every position."""
+        if not self.weights:
+            raise blame.not_initialized()
+        kernels, biases = self.weights[::2], self.weights[1::2]
+        width = len(kernels[0]) - self.n_units
+        if x.shape[-1] != width:
+            raise LayerError(f"has weights for inputs of width {width}, got width {x.shape[-1]}.")
+        if state.shape[-1] != self.d_state:
+            raise LayerError(f"needs a state of width {self.d_state}, got width {state.shape[-1]}.")
+        projections = tuple(
+            precision.matmul(x, kernel[:width]) + bias for kernel, bias in zip(kernels, biases, strict=True)
+        )
+        dtype = jnp.result_type(state, *projections)
+        parts = tuple(jnp.split(state.astype(dtype), self.n_state_parts, axis=-1))
+        return projections, parts, tuple(kernel[width:].astype(dtype) for kernel in kernels)
+
+    def forward(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        state, _ = self.step(*self.prepare(*inputs))
+        return state[-1], jnp.concatenate(state, axis=-1)
+
+
+@configurable
+class LSTMCell(GatedCell):
+    """An input and a state, the memory `c` beside the output `h`, to the next `h` and state.
+
+        i, j, f, o = [x, h] @ kernel + bias
+        c = sigmoid(f) * c + sigmoid(i) * tanh(j)
+        h = sigmoid(o) * tanh(c)                       (Hochreiter and Schmidhuber 1997)
+
+    >>> LSTMCell(3).output_signature((ShapeDtype((2, 5)), ShapeDtype((2, 6))))
+    (ShapeDtype((2, 3), float32), ShapeDtype((2, 6), float32))
+
+    As in Trax, `forget_bias` is added to the initial bias of all four gates.
+    """
+
+    weight_names = ("kernel", "bias")
+    n_state_parts, _n_gates = 2, (4,)
+
+    def __init__(
+        self,
+        n_units: int,
+        forget_bias: float = 1.0,
+        kernel_initializer: Initializer = GLOROT_UNIFORM,
+        bias_initializer: Initializer = NEARLY_ZERO,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)
+
+    @staticmethod
+    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
+        memory, output = state
+        return _lstm_gates(projections[0] + precision.matmul(output, kernels[0]), memory), (output,)
+
+
+# Computing the gates again for the gradient is quicker than storing each of them at each position.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _lstm_gates(scores: jax.Array, memory: jax.Array) -> Arrays:
+    # One pass serves all four, since sigmoid(x) = tanh(x / 2) / 2 + 1 / 2.
+    scale = np.repeat([0.5, 1, 0.5, 0.5], memory.shape[-1]).astype(scores.dtype)
+    write, candidate, keep, read = jnp.split(jnp.tanh(scores * scale) * scale + (1 - scale), 4, axis=-1)
+    memory = keep * memory + write * candidate
+    return memory, read * jnp.tanh(memory)
+
+
+@configurable
+class GRUCell(GatedCell):
+    """An input and a state `h` to the next `h`, twice: as the output and as the state.
+
+        u, r = sigmoid([x, h] @ gate_kernel + gate_bias)
+        h = u * h + (1 - u) * tanh([x, r * h] @ candidate_kernel + candidate_bias)     (Cho et al. 2014)
+
+    >>> GRUCell(3).output_signature((ShapeDtype((2, 5)), ShapeDtype((2, 3))))
+    (ShapeDtype((2, 3), float32), ShapeDtype((2, 3), float32))
+
+    `forget_bias` is added to the initial bias of both gates.
+    """
+
+    weight_names = ("gate_kernel", "gate_bias", "candidate_kernel", "candidate_bias")
+    n_state_parts, _n_gates = 1, (2, 1)
+
+    def __init__(
+        self,
+        n_units: int,
+        forget_bias: float = 0.0,
+        kernel_initializer: Initializer = _SMALL_UNIFORM,
+        bias_initializer: Initializer = NEARLY_ZERO,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)
+
+    @staticmethod
+    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
+        (old,) = state
+        gates = jax.nn.sigmoid(projections[0] + precision.matmul(old, kernels[0]))
+        keep, read = jnp.split(gates, 2, axis=-1)
+        seen = read * old
+        candidate = jnp.tanh(projections[1] + precision.matmul(seen, kernels[1]))
+        return (keep * old + (1 - keep) * candidate,), (old, seen)
+
+
+@configurable
+def MakeZeroState(depth_multiplier: int = 1) -> Layer:
+    """`[batch, length, width]` to zeros `[batch, depth_multiplier * width]`: a cell's first state.
+
+    >>> MakeZeroState(2)(jnp.ones((1, 5, 2))).tolist()
+    [[0.0, 0.0, 0.0, 0.0]]
+    """
+    return Fn("MakeZeroState", lambda x: zero_state(x, depth_multiplier * x.shape[-1]))
+
+
+def zero_state(x: jax.Array, width: int) -> jax.Array:
+    require_sequences(x)
+    return jnp.zeros((len(x), width), jnp.promote_types(x.dtype, jnp.float32))
+
+
+def require_sequences(x: jax.Array) -> None:
+    if x.ndim != 3:
+        hint = "Token ids need an Embedding first." if jnp.issubdtype(x.dtype, jnp.integer) else ""
+        raise LayerError(f"needs vectors [batch, length, width], got {x.ndim} axes.", hint)
