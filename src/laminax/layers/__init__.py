@@ -105,6 +105,7 @@ from laminax.layers.core import (
     one_hot,
 )
 from laminax.layers.feed_forward import FeedForward, GatedFeedForward
+from laminax.layers.graph import GraphConv
 from laminax.layers.initializers import (
     GlorotNormalInitializer,
     GlorotUniformInitializer,
@@ -142,10 +143,25 @@ from laminax.layers.metrics import (
 )
 from laminax.layers.normalization import LayerNorm, RMSNorm
 from laminax.layers.pooling import AvgPool, MaxPool, SumPool
+from laminax.layers.recurrent import (
+    GRU,
+    LSTM,
+    SRU,
+    ConvGRUCell,
+    GeneralGRUCell,
+    GRUCell,
+    LSTMCell,
+    MakeZeroState,
+    Recurrent,
+    ResetCore,
+)
 
 __all__ = [
     "EMPTY_STATE",
     "EMPTY_WEIGHTS",
+    "GRU",
+    "LSTM",
+    "SRU",
     "Accelerate",
     "Accuracy",
     "Add",
@@ -175,6 +191,7 @@ __all__ = [
     "ConfigurableAttention",
     "Conv",
     "Conv1d",
+    "ConvGRUCell",
     "ConvTranspose",
     "CrossEntropyLoss",
     "CrossEntropyLossWithLogSoftmax",
@@ -195,18 +212,22 @@ __all__ = [
     "Flatten",
     "FlattenList",
     "Fn",
+    "GRUCell",
     "Gate",
     "GatedFeedForward",
     "Gelu",
+    "GeneralGRUCell",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
     "Glu",
+    "GraphConv",
     "HardSigmoid",
     "HardTanh",
     "InitializerFromFile",
     "KaimingNormalInitializer",
     "KaimingUniformInitializer",
     "L2Loss",
+    "LSTMCell",
     "Layer",
     "LayerError",
     "LayerNorm",
@@ -218,6 +239,7 @@ __all__ = [
     "LogSoftmax",
     "LogSumExp",
     "MacroAveragedFScore",
+    "MakeZeroState",
     "MaskedSequenceAccuracy",
     "Max",
     "MaxPool",
@@ -239,8 +261,10 @@ __all__ = [
     "RandomNormalInitializer",
     "RandomUniform",
     "RandomUniformInitializer",
+    "Recurrent",
     "Relu",
     "Remat",
+    "ResetCore",
     "Residual",
     "RotaryPositionalEncoding",
     "ScaledInitializer",
