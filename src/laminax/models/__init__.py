@@ -23,12 +23,16 @@ from laminax.models.pretrained import (
     save_jax_export,
     save_pretrained,
 )
+from laminax.models.resnet import Resnet50, WideResnet
+from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM
 
 __all__ = [
     "BERT",
     "GPT2",
+    "GRULM",
     "MLP",
+    "RNNLM",
     "BERTClassifierHead",
     "BERTEmbeddingHead",
     "BERTMLMHead",
@@ -40,11 +44,14 @@ __all__ = [
     "Description",
     "Encoding",
     "GPT2Tokenizer",
+    "LSTMSeq2SeqAttn",
     "Pretrained",
+    "Resnet50",
     "Transformer",
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerLM",
+    "WideResnet",
     "from_pretrained",
     "pretrained_tokenizer",
     "save_jax_export",
