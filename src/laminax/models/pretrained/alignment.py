@@ -40,7 +40,9 @@ class Aligner:
         parts = [_fold(character, self._form, self._strips_accents) for character in text]
         folded, origins = "".join(parts), [index for index, part in enumerate(parts) for _ in part]
         pieces = [self._spell(id_) for id_ in ids]
-        spans, words, at, word = [], [], 0, -1
+        spans: list[Span] = []
+        words: list[int] = []
+        at, word = 0, -1
         for index, piece in enumerate(pieces):
             end = at + len(self._surface(piece))
             if piece == self._unknown and at < len(folded) and not text.startswith(piece, origins[at]):

@@ -19,6 +19,14 @@ CUSTOM = "custom"  # The task of a model whose head was given as a layer.
 LABELLED_TASKS = ("classification", "tagging")
 
 
+def require_task(family: str, task: str) -> None:
+    if task not in (tasks := FAMILIES[family].tasks):
+        raise ConfigError(
+            f'The head of a {family} model is one of {", ".join(tasks)}; got "{task}".'
+            + did_you_mean(task, tasks)
+        )
+
+
 @dataclasses.dataclass(frozen=True)
 class Description:
     """An architecture and its task, without the weights.
@@ -39,12 +47,8 @@ class Description:
     def __post_init__(self) -> None:
         if self.family not in FAMILIES:
             raise ConfigError(f'A model family is one of {", ".join(FAMILIES)}; got "{self.family}".')
-        tasks = FAMILIES[self.family].tasks
-        if self.task not in tasks and (self.family, self.task) != ("bert", CUSTOM):
-            raise ConfigError(
-                f'The head of a {self.family} model is one of {", ".join(tasks)}; got "{self.task}".'
-                + did_you_mean(self.task, tasks)
-            )
+        if (self.family, self.task) != ("bert", CUSTOM):
+            require_task(self.family, self.task)
         if self.task in LABELLED_TASKS and len(self.labels) < 2:
             raise ConfigError(
                 f"A {self.task} head needs labels, the names of two or more classes; got {list(self.labels)}."
@@ -89,7 +93,7 @@ class Pretrained(Serial):
     """
 
     def __init__(self, description: Description, mode: str = "eval", head: Head | None = None) -> None:
-        settings = description.settings | {"mode": mode, "init_checkpoint": None}
+        settings: dict[str, Any] = description.settings | {"mode": mode, "init_checkpoint": None}
         if "ff_activation" in settings:
             settings["ff_activation"] = ACTIVATIONS[settings["ff_activation"]]
         if description.family == "bert":

@@ -60,7 +60,10 @@ def save_pretrained(
 
 def _config(description: Description) -> dict[str, Any]:
     family, settings = FAMILIES[description.family], description.settings
-    config = {"model_type": description.family, "architectures": [family.tasks[description.task]]}
+    config: dict[str, Any] = {
+        "model_type": description.family,
+        "architectures": [family.tasks[description.task]],
+    }
     config |= {theirs: settings[ours] for ours, (theirs, _) in family.settings.items()}
     if description.family == "gpt2":
         return config | {"bos_token_id": settings["eos_id"]}
@@ -102,10 +105,13 @@ def save_jax_export(
     on `platforms`, such as `["cpu", "cuda"]`, by default only this one; an older JAX may not read it.
     """
     import_extra("flatbuffers", "export", "Writing a jax.export file")
-    if input_signature is None and not isinstance(model, Pretrained):
+    if input_signature is not None:
+        signature, limits = input_signature, []
+    elif isinstance(model, Pretrained):
+        signature, limits = model.description.input_signature, [f"length <= {model.description.max_len}"]
+    else:
         raise CheckpointError(f"Exporting {model.name} needs the input_signature of one batch.")
     _weights_of(model)
-    limits = [f"length <= {model.description.max_len}"] if isinstance(model, Pretrained) else []
     batch, length = jax.export.symbolic_shape("batch, length", constraints=limits)
 
     def freed(leaf: shapes.ShapeDtype) -> jax.ShapeDtypeStruct:
@@ -115,7 +121,6 @@ def save_jax_export(
     def run(*inputs: jax.Array) -> Tree:
         return model.forward_with_state(inputs[0] if model.n_in == 1 else inputs, mode="eval")[0]
 
-    signature = model.description.input_signature if input_signature is None else input_signature  # type: ignore[attr-defined]
     inputs = jax.tree.map(freed, shapes.signature(signature))
     exported = jax.export.export(jax.jit(run), platforms=platforms)(
         *([inputs] if model.n_in == 1 else inputs)

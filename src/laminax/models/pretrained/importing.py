@@ -1,16 +1,26 @@
 """From a name or a folder to a model with its weights, and its tokenizer."""
 
 import inspect
+import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from laminax.checkpoints.arrays import Arrays
+from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
 from laminax.config import configurable
 from laminax.errors import CheckpointError, ConfigError
+from laminax.layers import Unembedding
+from laminax.layers.base import tree
 from laminax.models.bert import Head
 from laminax.models.pretrained import sentence_files, sources, tokenizer_files, weights
-from laminax.models.pretrained.description import CUSTOM, LABELLED_TASKS, Description, Pretrained
+from laminax.models.pretrained.description import (
+    CUSTOM,
+    LABELLED_TASKS,
+    Description,
+    Pretrained,
+    require_task,
+)
 from laminax.models.pretrained.families import FAMILIES
 from laminax.models.pretrained.family import ACTIVATIONS, unsupported
 from laminax.models.pretrained.sources import Source
@@ -55,6 +65,8 @@ def from_pretrained(
     source = sources.find(name_or_path, revision)
     family = _family_of(source)
     settings = FAMILIES[family].read_settings(source.config, source.name)
+    if source.tensorflow_checkpoint:  # A missing shard is told before a missing vocabulary.
+        read_tensorflow_checkpoint(source.tensorflow_checkpoint, names=[])
     tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
     if family == "bert":
         settings["pad_id"] = tokenizer.pad_id  # Some configs say 0 although their tokenizer pads with 1.
@@ -119,9 +131,11 @@ def _load(
     if isinstance(labels, str) or (labels and len(set(map(str, labels))) < len(labels)):
         raise ConfigError(f"labels is a list of different names, got {labels!r}.")
     config, heads = source.config, FAMILIES[family].heads
-    if head in ("masked_lm", "pretraining") and not config.get("tie_word_embeddings", True):
-        raise unsupported(source.name, "tie_word_embeddings", False, [True])
+    if isinstance(head, str):
+        require_task(family, head)
     pooling, normalize = sentence_files.read_pooling(source) if head in (None, "embedding") else (None, False)
+    if head == "embedding" and pooling is None:
+        logging.getLogger("laminax").warning("Found no pooling in %s, so averaging its tokens.", source.name)
 
     arrays = source.read_weights()
     own_task, own_labels = _own_head(source, family, arrays, must_be_known=head is None)
@@ -138,6 +152,9 @@ def _load(
     elif task in ("regression", *LABELLED_TASKS):
         head_places = {}
     model = Pretrained(description, mode, None if isinstance(head, str) else head)
+    is_tied = any(isinstance(layer, Unembedding) for layer, _ in tree.walk(model))
+    if is_tied and not config.get("tie_word_embeddings", True):
+        raise unsupported(source.name, "tie_word_embeddings", False, [True])
     weights.fill(model, arrays, head_places, source.name, seed)
     return model
 
@@ -152,7 +169,7 @@ def _own_head(
     # Google's fine-tuning script leaves a classifier, and says nothing of it in the config.
     implied = "classification" if biases and source.tensorflow_checkpoint else bare
     kind = (config.get("architectures") or [tasks[implied]])[0]
-    problem = None
+    problem: tuple[str, Any, Iterable[Any]] | None = None
     if kind not in (*tasks.values(), *_BARE_CLASSES, "GPT2Model"):
         problem = "architectures", kind, dict.fromkeys(tasks.values())
     elif config.get("problem_type") == "multi_label_classification":

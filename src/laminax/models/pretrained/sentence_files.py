@@ -29,7 +29,7 @@ def read_pooling(source: Source) -> tuple[str | None, bool]:
     flags = [
         _POOLINGS.get(name, name) for name, on in config.items() if name.startswith("pooling_mode_") and on
     ]
-    pooling = config.get("pooling_mode") or (flags[0] if len(flags) == 1 else flags)
+    pooling: Any = config.get("pooling_mode") or (flags[0] if len(flags) == 1 else flags)
     pooling = "mean_sqrt_len" if pooling == "mean_sqrt_len_tokens" else pooling
     if pooling not in _POOLINGS.values():
         raise unsupported(source.name, "its pooling", pooling, _POOLINGS.values(), _ADVICE)

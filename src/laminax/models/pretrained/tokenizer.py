@@ -156,7 +156,7 @@ class BERTTokenizer(_PretrainedTokenizer):
     ) -> Encoding:
         lengths = [len(tokens) for tokens in row]
         kept = (tokens[:share] for tokens, share in zip(row, _shares(lengths, room), strict=True))
-        entries = [
+        entries: list[tuple[Any, ...]] = [
             (*token, type_id)
             for id_, type_id in template
             for token in (next(kept) if id_ == self.pad_id else [(id_, (0, 0), None)])

@@ -106,7 +106,9 @@ def _from_vocabulary(source: Source, family: str, config: Mapping[str, Any]) -> 
         definition = _word_pieces(lines, config)
     else:
         definition = _byte_pairs(source.read_json("vocab.json"), lines, config)
-    added = {id_: {"content": piece} for piece, id_ in source.read_json("added_tokens.json").items()}
+    added: dict[int, Any] = {
+        id_: {"content": piece} for piece, id_ in source.read_json("added_tokens.json").items()
+    }
     added |= {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
     for id_, token in sorted(added.items()):
         _add_token(definition, id_, **{"special": False} | token)
