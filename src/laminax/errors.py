@@ -52,7 +52,7 @@ class LayerError(LaminaxError):
         self.hint = hint
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
-    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""

@@ -1,6 +1,7 @@
 """Making functions and classes configurable, while their exceptions stay as they were raised."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -49,3 +50,11 @@ def original_error(error: BaseException) -> BaseException:
     while getattr(type(error).__str__, "__module__", "") == "gin.utils" and error.__context__ is not None:
         error = error.__context__
     return error
+
+
+def selector_of(value: Any) -> str | None:
+    """The full gin name of a configurable function or class; None for anything else."""
+    if not inspect.isfunction(value) and not inspect.isclass(value):
+        return None
+    found = gin.config._inverse_lookup(value, allow_decorators=True)
+    return found.selector if found else None

@@ -30,12 +30,14 @@ def text_inputs(
     batch_size: int = 12,
     seed: int = 0,
     tokenizer: Any = None,
+    evaluate_whole: bool = False,
 ) -> Inputs:
     """Batches of (tokens, tokens, weights), each [batch_size, context], that hold out a text's last tenth.
 
     Tokens are the text's UTF-8 bytes, or the ids that `tokenizer` gives. Training draws random windows
     without end; evaluation covers each held-out token once, with zero weight on the padding.
-    With no `path` the text is Python's own language reference.
+    With no `path` the text is Python's own language reference. `evaluate_whole` holds nothing out,
+    and evaluates all of the text.
 
     >>> tokens, _, weights = next(text_inputs(context=16, batch_size=2).train_stream(1))
     >>> tokens.shape, tokens.dtype, float(weights.sum())
@@ -46,7 +48,7 @@ def text_inputs(
     check_count("text_inputs", "seed", seed, least=0)
     tokens = _read_tokens(path, tokenizer)
     split = len(tokens) - len(tokens) // 10
-    train, held_out = tokens[:split], tokens[split:]
+    train, held_out = (tokens, tokens) if evaluate_whole else (tokens[:split], tokens[split:])
     if len(train) < context or not len(held_out):
         unit = "bytes" if tokenizer is None else "tokens"
         size = f"has only {len(tokens):,} {unit}" if len(tokens) else f"is empty (0 {unit})"

@@ -1,1 +1,31 @@
-"""Supervised training: the compiled step, the loop, tasks, callbacks and schedules."""
+"""Supervised training: the compiled step, the loop, tasks, callbacks, schedules and decoding."""
+
+from laminax.supervised import (
+    callbacks,
+    decoding,
+    history,
+    hosts,
+    lr_schedules,
+    runs,
+    sharding,
+    trainer_lib,
+    training,
+)
+from laminax.supervised.trainer_lib import train
+from laminax.supervised.training import EvalTask, Loop, TrainTask
+
+__all__ = [
+    "EvalTask",
+    "Loop",
+    "TrainTask",
+    "callbacks",
+    "decoding",
+    "history",
+    "hosts",
+    "lr_schedules",
+    "runs",
+    "sharding",
+    "train",
+    "trainer_lib",
+    "training",
+]

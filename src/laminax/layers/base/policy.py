@@ -25,11 +25,15 @@ def current() -> Policy:
     return _policy.value
 
 
-@contextlib.contextmanager
-def using(mode: str | None = None, precision: str | None = None) -> Iterator[None]:
-    """Overrides whichever of the two is given."""
+def check(mode: str | None = None, precision: str | None = None) -> None:
     for setting, value, choices in (("mode", mode, MODES), ("precision", precision, PRECISIONS)):
         if value is not None and value not in choices:
             raise ConfigError(f'{setting} is one of {", ".join(choices)}; got "{value}".')
+
+
+@contextlib.contextmanager
+def using(mode: str | None = None, precision: str | None = None) -> Iterator[None]:
+    """Overrides whichever of the two is given."""
+    check(mode, precision)
     with _policy(Policy(mode or current().mode, precision or current().precision)):
         yield

@@ -60,6 +60,8 @@ class _Recorder(initialization.Initializer):
         position, frame = len(self.calls), frames.frame.get()
         outputs = super().watching(layer, inputs, run)
         is_main_trace = frame is not None and frame.outermost.root is self.root
+        if is_main_trace and layer._sublayers_to_print == []:  # It presents itself as one piece.
+            del self.calls[position:]
         is_innermost = len(self.calls) == position
         has_weights = not tree.is_empty(layer._stored["weights"])
         only_routes = layer._is_transparent and not layer.sublayers

@@ -48,7 +48,8 @@ def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
         return layer.name
     if layer._is_transparent:
         return ""
-    kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", layer._kind).lower().strip("_")
+    word = layer._kind.partition("(")[0]
+    kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_")
     ordinals[kind] += 1
     return f"{kind}_{ordinals[kind] - 1}"
 

@@ -1,0 +1,87 @@
+"""The `laminax` command. Each module in `commands` is a subcommand: its function `command`."""
+
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+import laminax
+from laminax.cli import commands
+from laminax.errors import LaminaxError
+
+_ANYWHERE = ("--debug", "--no-tuning")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"laminax {laminax.__version__}")
+        raise typer.Exit
+
+
+def _common_options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")] = False,
+    no_tuning: Annotated[
+        bool, typer.Option("--no-tuning", help="Leave the allocator alone, and cache no compiled programs.")
+    ] = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Deep learning from layer combinators, on JAX."""
+    if not no_tuning:
+        laminax.tune_cpu()
+
+
+def application() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+    app.callback()(_common_options)
+    for module in pkgutil.iter_modules(commands.__path__):
+        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command and exits. An error is one short message, unless `--debug` is given."""
+    arguments = sorted(sys.argv[1:] if arguments is None else arguments, key=lambda it: it not in _ANYWHERE)
+    logger, handler = logging.getLogger("laminax"), logging.StreamHandler()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        application()(arguments, prog_name="laminax")
+    except Exception as error:
+        print(traceback.format_exc() if "--debug" in arguments else _message(error), file=sys.stderr)
+        _exit_with_failure()
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _message(error: BaseException) -> str:
+    from laminax.config.registry import original_error
+
+    error = original_error(error)
+    if isinstance(error, LaminaxError):
+        return f"error: {error}"
+    places = [it for it in traceback.extract_tb(error.__traceback__) if not _is_library(it.filename)]
+    place = f" (at {os.path.basename(places[-1].filename)}:{places[-1].lineno})" if places else ""
+    return f"error: {type(error).__name__}: {error}{place}\nAdd --debug to see the traceback."
+
+
+def _is_library(file: str) -> bool:
+    return file.startswith((sys.prefix, sys.base_prefix, os.path.dirname(laminax.__file__), "<"))
+
+
+def _exit_with_failure() -> None:
+    if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
+        sys.stdout.flush()
+        os._exit(1)  # An orderly exit would wait for the other processes, which are dead or waiting for this.
+    sys.exit(1)

@@ -1,0 +1,25 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Config = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A gin file, or a name from `laminax configs`.")
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+OutputDir = Annotated[
+    Path, typer.Option("--output-dir", metavar="RUN", help="The run's folder. A run that is there resumes.")
+]
+Data = Annotated[
+    list[Path] | None,
+    typer.Option("--data", metavar="FILE", help="The file to read. Give it twice for a source and a target."),
+]
+Bindings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="BINDING", help="A gin binding, such as train.steps=100.")
+]
+Imports = Annotated[
+    list[Path] | None,
+    typer.Option("--import", metavar="FILE", help="A Python file with your own configurables."),
+]

@@ -1,0 +1,110 @@
+"""Looking at, setting and isolating the bindings in force."""
+
+import contextlib
+import copy
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config as internals
+
+from laminax.errors import ConfigError
+
+
+@contextlib.contextmanager
+def isolated() -> Iterator[None]:
+    """Starts from no bindings, and afterwards puts back those that there were."""
+    stores: list[Any] = [
+        internals._CONFIG,
+        internals._OPERATIVE_CONFIG,
+        internals._IMPORTS,
+        internals._SINGLETONS,
+    ]
+    saved = [store.copy() for store in stores]
+    try:
+        for store in stores:
+            store.clear()
+        with gin.unlock_config():
+            yield
+    finally:
+        for store, contents in zip(stores, saved, strict=True):
+            store.clear()
+            store.update(contents)
+
+
+def bind(key: str, value: Any) -> None:
+    """Sets one binding, such as "train.steps", to a Python value."""
+    gin.bind_parameter(key, value)
+
+
+def written(key: str) -> Any:
+    """A binding as the config has it, with references not yet followed. None if it is not bound."""
+    try:
+        return gin.query_parameter(key)
+    except ValueError:
+        return None
+
+
+def value(key: str, default: Any = None) -> Any:
+    """A binding as its configurable would receive it."""
+    if written(key) is None:
+        return default
+    try:
+        return copy.deepcopy(written(key))  # Which is how gin follows references.
+    except ValueError as error:
+        if "No configurable matching" not in str(error):
+            raise
+        name = str(error).partition("'@")[2].partition("'")[0].removesuffix("()")
+        raise ConfigError(
+            f'{key} needs "{name}", which is not defined. Bring it with --import FILE.'
+        ) from None
+
+
+def referent(key: str) -> str | None:
+    """The scoped name of the configurable that a binding refers to with `@`, through any macros."""
+    bound = written(key)
+    while isinstance(bound, internals.ConfigurableReference):
+        scope, selector = bound.config_key
+        if selector != "gin.macro":
+            return f"{scope}/{selector}".lstrip("/")
+        bound = written(f"%{scope}")
+    return None
+
+
+def supplies(key: str, given: Any) -> bool:
+    """Whether an argument came from its binding, and not from the caller."""
+    bound = written(key)
+    return isinstance(bound, internals.ConfigurableReference) and (
+        bound.evaluate or bound.scoped_configurable_fn is given
+    )
+
+
+def import_file(name: str | os.PathLike[str]) -> None:
+    """Runs a user's Python file, or imports a module by name, so that gin knows its configurables."""
+    path = Path(name)
+    if not path.is_file():
+        if (
+            path.suffix == ".py"
+            or len(path.parts) > 1
+            or not importlib.util.find_spec(path.name.split(".")[0])
+        ):
+            raise ConfigError(f'There is no Python file or module "{name}" to import.')
+        importlib.import_module(path.name)
+        return
+    if (loaded := sys.modules.get(path.stem)) is not None:
+        if Path(getattr(loaded, "__file__", "") or "").resolve() == path.resolve():
+            return
+        raise ConfigError(f'A module called "{path.stem}" is already imported. Rename {path}.')
+    spec = importlib.util.spec_from_file_location(path.stem.replace("-", "_"), path.resolve())
+    if spec is None or spec.loader is None:
+        raise ConfigError(f"{path} is not a Python file.")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # So that it can import its neighbours.
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(str(path.resolve().parent))

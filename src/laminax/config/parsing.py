@@ -1,0 +1,167 @@
+"""Reading gin files and bindings, with errors that name the line and the nearest valid spelling."""
+
+import contextlib
+import importlib
+import inspect
+import io
+import os
+import re
+import sys
+import tokenize
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config as internals  # gin has no public way to list its names; its version is pinned.
+
+from laminax.config.registry import original_error
+from laminax.errors import ConfigError, did_you_mean
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+
+_ROOMS = ("data", "layers", "models", "optimizers", "supervised", "rl", "pipelines")
+_INCLUDE = re.compile(r"""^include\s+["'](.+)["'].*$""", re.MULTILINE)
+_TRAX_IMPORT = re.compile(r"^(import|from)\s+trax\b.*$", re.MULTILINE)
+_STRING_OR_TRAX_NAME = re.compile(r"""("[^"\n]*"|'[^'\n]*'|#.*)|(?<![\w.])trax((?:\.\w+)+)""")
+
+
+def shipped() -> dict[str, str]:
+    """The name of each shipped config, with the comment on its first line."""
+    return {
+        path.stem: path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# ")
+        for path in sorted(SHIPPED.glob("*.gin"))
+    }
+
+
+def parse(config: str | os.PathLike[str] | None = None, bindings: str | Iterable[str] = ()) -> None:
+    """Reads a gin file or a shipped config, then further bindings such as "train.steps = 10".
+
+    Names and imports that start with `trax` resolve to ours.
+    """
+    register_everything()
+    if config is not None:
+        parse_file(_find(os.fspath(config), Path()))
+    for binding in [bindings] if isinstance(bindings, str) else bindings:
+        _parse_text(binding, None)
+    _check_macros_and_spellings()
+
+
+def register_everything() -> None:
+    for room in _ROOMS:
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(f"laminax.{room}")
+
+
+def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ...] = ()) -> None:
+    if path.resolve() in including:
+        raise ConfigError(f"{path} includes itself.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not a gin file: it is not UTF-8 or UTF-16 text.") from None
+    n_lines = 0
+    with _importing_from(path.parent):
+        for index, piece in enumerate(_INCLUDE.split(re.sub(r"\r\n?", "\n", text))):
+            if index % 2:
+                parse_file(_find(piece, path.parent), skip_unknown, (*including, path.resolve()))
+            else:
+                _parse_text("\n" * n_lines + piece, path, skip_unknown)
+                n_lines += piece.count("\n")
+
+
+def _find(name: str, folder: Path) -> Path:
+    for path in (folder / name, Path(name), SHIPPED / f"{name.removesuffix('.gin')}.gin"):
+        if path.expanduser().is_file():
+            return path.expanduser()
+    raise ConfigError(
+        f'There is no gin file or shipped config "{name}".{did_you_mean(name, shipped())} '
+        f"The shipped ones are: {', '.join(shipped())}."
+    )
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Lets a config import the modules beside it. A run folder may come from anyone, so it cannot."""
+    is_run = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl"))
+    added = [] if is_run or folder == SHIPPED else [str(folder.resolve())]
+    sys.path.extend(added)
+    try:
+        yield
+    finally:
+        for entry in added:
+            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
+
+
+def _parse_text(text: str, path: Path | None, skip_unknown: bool = False) -> None:
+    source: Any = io.StringIO(_STRING_OR_TRAX_NAME.sub(_our_name, _TRAX_IMPORT.sub("", text)))
+    source.name = str(path or "binding")
+    try:
+        gin.parse_config(source, skip_unknown)
+    except (SyntaxError, tokenize.TokenError, ValueError, KeyError, ImportError) as error:
+        lines = re.findall(r'" ?,? line (\d+)\n', str(error))
+        if isinstance(error, tokenize.TokenError):
+            lines = [error.args[1][0]]
+        line = getattr(error, "lineno", None) or (lines[-1] if lines else "?")
+        place = f"{path}, line {line}" if path else f'The binding "{text}"'
+        raise ConfigError(f"{place}: {_explained(original_error(error))}") from error
+
+
+def _our_name(match: re.Match[str]) -> str:
+    """`trax.data.inputs.batcher.batch_size` as `laminax.data.batcher.batch_size`: the files may differ."""
+    if match[1]:
+        return match[1]
+    room, *rest = match[2].strip(".").split(".")
+    for start, word in enumerate(rest):
+        known = [it for it in internals._REGISTRY.matching_selectors(word) if it.startswith("laminax.")]
+        if in_room := [it for it in known if it.startswith(f"laminax.{room}.")] or known:
+            return ".".join([in_room[0], *rest[start + 1 :]])
+    return match[0]
+
+
+def _explained(error: BaseException) -> str:
+    if isinstance(error, SyntaxError | tokenize.TokenError):
+        problem = error.msg if isinstance(error, SyntaxError) else error.args[0]
+        return f"""syntax error. {problem.rstrip(".")}. Write Name.argument = value, with text in quotes."""
+    message = str(error.args[0]) if error.args else str(error)
+    if found := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", message):
+        return _no_such_argument(found[1], found[2])
+    if found := re.search(r"No configurable matching (?:reference )?'@?(?:.*/)?([\w.]+)", message):
+        names = {selector.rpartition(".")[2] for selector, _ in internals._REGISTRY.items()}
+        advice = did_you_mean(found[1].rpartition(".")[2], names) or " Bring your own with --import FILE."
+        return f'nothing configurable is called "{found[1]}".{advice}'
+    return message
+
+
+def _no_such_argument(selector: str, argument: str) -> str:
+    known = arguments_of(selector)
+    return (
+        f'{selector} has no argument "{argument}".{did_you_mean(argument, known)} It has: {", ".join(known)}.'
+    )
+
+
+def arguments_of(selector: str) -> list[str]:
+    """The arguments that a configurable names; a class with `**kwargs` may pass those to its bases."""
+    target = internals._REGISTRY.get_match(selector).wrapped
+    names: list[str] = []
+    for function in [it.__init__ for it in target.__mro__[:-1]] if isinstance(target, type) else [target]:  # type: ignore[misc]
+        parameters = inspect.signature(function).parameters.values()
+        names += [it.name for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)]
+        if not any(it.kind is it.VAR_KEYWORD for it in parameters):
+            break
+    return [name for name in dict.fromkeys(names) if name != "self"]
+
+
+def _check_macros_and_spellings() -> None:
+    for reference in internals.iterate_references(internals._CONFIG, to=gin.get_configurable("gin.macro")):
+        if reference.config_key not in internals._CONFIG:
+            raise ConfigError(f"The macro {reference} is used, but nothing defines it.")
+    # gin lets a function with **kwargs take any binding, so a near miss would be ignored in silence.
+    for (_, selector), bound in internals._CONFIG.items():
+        known = arguments_of(selector)
+        for argument in bound:
+            if argument not in known and did_you_mean(argument, known, cutoff=0.85):
+                raise ConfigError(_no_such_argument(selector, argument))

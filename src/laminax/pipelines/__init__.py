@@ -1,0 +1,1 @@
+"""Whole jobs on files: what the commands call."""

@@ -1,0 +1,8 @@
+"""Callbacks: how anything follows or steers a loop."""
+
+from laminax.supervised.callbacks.base import TrainingStepCallback
+from laminax.supervised.callbacks.progress import Progress
+from laminax.supervised.callbacks.stopping import EarlyStopping
+from laminax.supervised.callbacks.tensorboard import Profile, TensorBoard
+
+__all__ = ["EarlyStopping", "Profile", "Progress", "TensorBoard", "TrainingStepCallback"]

@@ -1,0 +1,60 @@
+"""The interface through which anything follows or steers a loop."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class TrainingStepCallback:
+    """Called round the steps of a loop. Override what you need.
+
+    >>> class Anneal(TrainingStepCallback):
+    ...     def call_at(self, step):
+    ...         return step % 100 == 0
+    ...     def on_step_end(self, step):
+    ...         self.loop.tasks[0].optimizer.opt_params["b1"] *= 0.99
+
+    Steps count from 1. At a step's end, its log lines are written before your callbacks run, and its
+    checkpoint after.
+    """
+
+    # If true, the model holds the current weights during `on_step_begin` and `on_step_end`, and changes to
+    # them are kept. That costs a copy of the weights at each such step.
+    uses_model = True
+    _loop: Any = None
+
+    def __init__(self, loop: Any = None) -> None:
+        self._loop = loop
+
+    @property
+    def loop(self) -> Any:
+        return self._loop
+
+    @loop.setter
+    def loop(self, loop: Any) -> None:
+        self._loop = loop
+
+    def call_at(self, step: int) -> bool:
+        """Whether to call `on_step_begin` and `on_step_end` at this step; by default, if one is defined."""
+        ours, base = type(self), TrainingStepCallback
+        return ours.on_step_begin is not base.on_step_begin or ours.on_step_end is not base.on_step_end
+
+    def on_step_begin(self, step: int) -> None:
+        pass
+
+    def on_step_end(self, step: int) -> None:
+        pass
+
+    def on_log(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        """Called with each line of the log. `split` is "train" or "eval"."""
+
+    def on_run_begin(self, last_step: int) -> None:
+        """Called at the start of each `run`, with the step at which it should end."""
+
+    def on_run_end(self) -> None:
+        """Called however `run` ends."""
+
+    def get_state(self) -> Any:
+        """What a checkpoint should keep: nested dicts, lists, tuples, numbers, strings and NumPy arrays."""
+
+    def set_state(self, state: Any) -> None:
+        """Takes back what `get_state` gave, when a run resumes."""

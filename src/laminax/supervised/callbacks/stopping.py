@@ -1,0 +1,55 @@
+"""Ending a run that no longer improves."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from laminax.config import configurable
+from laminax.data.streams import check_count
+from laminax.errors import ConfigError
+from laminax.supervised.callbacks.base import TrainingStepCallback
+
+
+@configurable
+class EarlyStopping(TrainingStepCallback):
+    """Stops after `patience` evaluations in a row that do not beat the best `metric` by `min_delta`."""
+
+    def __init__(
+        self,
+        loop: Any = None,
+        metric: str = "loss",
+        patience: int = 3,
+        min_delta: float = 0.0,
+        higher_is_better: bool = False,
+    ) -> None:
+        check_count("EarlyStopping", "patience", patience)
+        super().__init__(loop)
+        self._metric, self._patience, self._min_delta = metric.removeprefix("metrics/"), patience, min_delta
+        self._sign = -1 if higher_is_better else 1
+        self._best, self._n_stale = math.inf, 0
+
+    def on_run_begin(self, last_step: int) -> None:
+        self._stop_if_stale()  # A run that has stopped stays so when its command is run again.
+
+    def on_log(self, step: int, split: str, values: Mapping[str, float]) -> None:
+        if split != "eval":
+            return
+        if self._metric not in values:
+            raise ConfigError(
+                f'EarlyStopping watches "{self._metric}", but there are only: {", ".join(values)}.'
+            )
+        if (value := self._sign * values[self._metric]) < self._best - self._min_delta:
+            self._best, self._n_stale = value, 0
+        else:
+            self._n_stale += 1
+        self._stop_if_stale()
+
+    def _stop_if_stale(self) -> None:
+        if self._n_stale >= self._patience:
+            self.loop.stop(f"{self._metric} has not improved in {self._n_stale} evaluations")
+
+    def get_state(self) -> Any:
+        return {"best": self._best, "n_stale": self._n_stale}
+
+    def set_state(self, state: Any) -> None:
+        self._best, self._n_stale = state["best"], state["n_stale"]

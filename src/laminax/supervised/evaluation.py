@@ -1,0 +1,60 @@
+"""Measuring a model on an `EvalTask`."""
+
+import jax
+import numpy as np
+
+from laminax.errors import DataError
+from laminax.fastmath import random
+from laminax.layers import Layer
+from laminax.layers.base import id_checks
+from laminax.layers.base.by_path import Named
+from laminax.supervised.objective import Objective
+from laminax.supervised.sharding import Placement
+from laminax.supervised.tasks import EvalTask
+
+__all__ = ["Evaluator"]
+
+
+class Evaluator:
+    """Computes a task's metrics with the weights that the model holds at each call.
+
+    Totals are summed over the batches and finished once, so the batch size does not change the result.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        task: EvalTask,
+        placement: Placement | None = None,
+        mode: str | None = "eval",
+        precision: str | None = None,
+    ) -> None:
+        self.task, self._placement, self._key = task, placement or Placement(), np.zeros(2, np.uint32)
+        self.objective = objective = Objective(model, task.metrics)
+        objective.init(task.sample_batch, self._key)
+        self._count = jax.jit(
+            lambda *arguments: objective(*arguments, mode=mode, precision=precision)[::2],
+            out_shardings=self._placement.replicated,
+        )
+
+    def __call__(self, weights: Named | None = None) -> dict[str, float]:
+        """The value of each metric by its name. `weights` stand in for those at their paths."""
+        layer, totals = self.objective.layer, None
+        held = layer.named_weights()
+        held |= {path: weight.astype(held[path].dtype) for path, weight in (weights or {}).items()}
+        state = layer.named_state()
+        for index, batch in enumerate(self.task.batches()):
+            counted, id_ranges = self._count(
+                self._placement.split(batch), held, state, random.derive(self._key, index)
+            )
+            id_checks.raise_if_outside(id_ranges)
+            counted = jax.tree.map(lambda total: np.asarray(total, np.float64), counted)
+            totals = counted if totals is None else jax.tree.map(np.add, totals, counted)
+        if totals is None:
+            raise DataError("The evaluation data is empty.")
+        values: dict[str, float] = {}
+        for index, name in enumerate(self.task.metric_names):
+            values[f"{name}_{index}" if name in values else name] = float(
+                self.objective.finish(index, totals[index])
+            )
+        return values

@@ -1,0 +1,147 @@
+"""Drawing batches from any iterable, and coming back to the same place after a restart."""
+
+import collections.abc
+import itertools
+import logging
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from laminax.data.streams import state_of
+from laminax.errors import DataError
+
+logger = logging.getLogger("laminax")
+
+Batch = tuple[Any, ...]
+_MOST_BYTES_REMEMBERED = 2**30
+
+
+class Feed:
+    """Batches from an iterable, or from a function that gives one.
+
+    If it `repeats`, data that can start again does so when it ends; a plain generator cannot.
+    """
+
+    def __init__(self, source: Any, purpose: str, repeats: bool = False) -> None:
+        self._source, self._purpose, self._repeats = source, purpose, repeats
+        self._stream = self._opened()
+        self._start = state_of(self._stream)
+        self._n_drawn = 0
+        self._last: Batch = ()
+        self._peeked: list[tuple[Batch, Any]] = []  # With the stream's state from before it.
+        self._whole: list[Batch] | None = None
+
+    def peek(self) -> Batch:
+        """The next batch, which stays the next."""
+        if not self._peeked:
+            state = state_of(self._stream)
+            self._peeked = [(self._draw(), state)]
+        return self._peeked[0][0]
+
+    def __next__(self) -> Batch:
+        self._last = self._peeked.pop()[0] if self._peeked else self._draw()
+        self._n_drawn += 1
+        return self._last
+
+    def require(self, n_batches: int) -> None:
+        """Refuses now, if the data is known to end before that many more batches."""
+        n_needed = self._n_drawn + n_batches
+        if isinstance(self._source, collections.abc.Sized) and len(self._source) < n_needed:
+            raise self._ran_out(
+                f"would run out: it has {len(self._source):,} batches, for {n_needed:,} steps"
+            )
+
+    def whole_pass(self) -> Iterator[Batch]:
+        """Every batch from the start. Those of a plain generator are remembered for the next pass."""
+        if self._whole is None and self._restart():
+            self._peeked = []
+            return map(self._checked, self._stream)
+        if self._whole is None:
+            self._whole, n_bytes = [], 0
+            for batch in itertools.chain((it for it, _ in self._peeked), map(self._checked, self._stream)):
+                self._whole.append(batch)
+                n_bytes += 1000 + sum(array.nbytes for array in jax.tree.leaves(batch))
+                if n_bytes > _MOST_BYTES_REMEMBERED:
+                    raise DataError(
+                        f"The {self._purpose} data has not ended after {len(self._whole):,} batches. Give "
+                        "n_eval_batches, or a function that starts the data afresh."
+                    )
+        return iter(self._whole)
+
+    def get_state(self) -> dict[str, Any]:
+        stream = self._peeked[0][1] if self._peeked else state_of(self._stream)
+        return {"n_batches": self._n_drawn, "stream": stream, "fingerprint": _fingerprint(self._last)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes to a saved place: directly if the stream can, or else by drawing every batch before it."""
+        if state["stream"] is not None and self._start is not None:
+            try:
+                self._stream.set_state(state["stream"])
+            except DataError as error:
+                logger.warning("%s The %s data starts from its beginning.", error, self._purpose)
+                self._stream.set_state(self._start)
+            self._n_drawn, self._peeked, self._last = state["n_batches"], [], ()
+            return
+        if self._n_drawn > state["n_batches"] and self._restart():
+            self._n_drawn, self._peeked, self._last = 0, [], ()
+        while self._n_drawn < state["n_batches"]:
+            next(self)
+        if state["fingerprint"] not in (0, _fingerprint(self._last)):
+            logger.warning(
+                "The %s data was replayed to batch %d, which differs from the one that the run saw. "
+                "Seed the data, or the run will not go on exactly as it would have.",
+                self._purpose,
+                state["n_batches"],
+            )
+
+    def _opened(self) -> Any:
+        source = self._source
+        if callable(source) and not isinstance(source, collections.abc.Iterable):
+            source = source()
+        try:
+            return iter(source)
+        except TypeError:
+            raise DataError(
+                f"The {self._purpose} data must be an iterable of batches, got {type(source).__name__}."
+            ) from None
+
+    def _restart(self) -> bool:
+        if self._start is not None:
+            self._stream.set_state(self._start)
+            return True
+        before, self._stream = self._stream, self._opened()
+        return self._stream is not before
+
+    def _draw(self) -> Batch:
+        batch = next(self._stream, None)
+        if batch is None and self._repeats and self._restart():
+            batch = next(self._stream, None)
+        if batch is None:
+            raise self._ran_out(f"ran out after {self._n_drawn:,} batches" if self._n_drawn else "is empty")
+        return self._checked(batch)
+
+    def _ran_out(self, how: str) -> DataError:
+        return DataError(
+            f"The {self._purpose} data {how}. Ask for fewer, or repeat it: Examples(..., repeat=True)."
+        )
+
+    def _checked(self, batch: Any) -> Batch:
+        return tuple(map(self._as_arrays, batch if isinstance(batch, tuple | list) else [batch]))
+
+    def _as_arrays(self, part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: self._as_arrays(value) for key, value in part.items()}
+        try:
+            array = part if isinstance(part, jax.Array) else np.asarray(part)
+        except ValueError:
+            raise DataError(f"A {self._purpose} batch has rows of unequal lengths. Pad them.") from None
+        if array.dtype.kind in "OSU":
+            raise DataError(f"A {self._purpose} batch must hold arrays of numbers, got {part!r:.60}.")
+        return array
+
+
+def _fingerprint(batch: Batch) -> int:
+    return zlib.crc32(b"".join(np.asarray(array).tobytes() for array in jax.tree.leaves(batch)))

@@ -1,0 +1,72 @@
+"""A model followed by losses or metrics, as one pure function of a batch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from laminax import shapes
+from laminax.errors import LayerError
+from laminax.layers import Branch, Layer, Serial, Totals
+from laminax.layers.base import id_checks
+from laminax.layers.base.by_path import Named, call_by_path
+from laminax.layers.combinators.stack import as_stack
+from laminax.layers.metrics.totals import counting, mean_of
+from laminax.supervised.feeds import Batch
+
+
+class Objective:
+    """Puts a batch on the stack, runs the model, and gives each measure a copy of what is there then."""
+
+    def __init__(self, model: Layer, measures: Sequence[Layer]) -> None:
+        self._model, self._measures = model, measures
+        counters, self._finishes = zip(*map(counting, measures), strict=True)
+        self.layer = Serial(model, Branch(*counters, name="loss"))
+
+    def init(self, batch: Batch, key: jax.Array, uses_all: bool = False) -> None:
+        """Gives the measures their weights, once it is clear that they fit the model and the batch."""
+        n_left = len(batch) - self._model.n_in + self._model.n_out
+        for measure in self._measures:
+            if measure.n_out != 1:
+                raise LayerError(f"{measure.name} must give one number, but gives {measure.n_out} values.")
+            if len(batch) < self._model.n_in or measure.n_in > n_left or (uses_all and measure.n_in < n_left):
+                raise LayerError(
+                    f"A batch has {len(batch)} values ({shapes.describe(batch)}). The model takes "
+                    f"{self._model.n_in} and gives {self._model.n_out}, which leaves {n_left} on the stack; "
+                    f"{measure.name} needs {measure.n_in}."
+                )
+        self.layer.init(shapes.signature(batch), key)
+
+    def __call__(
+        self, batch: Batch, weights: Named, state: Named, key: jax.Array, **options: Any
+    ) -> tuple[list[Totals], Named, list[id_checks.IdRange]]:
+        """Each measure's totals, the new layer state, and the ranges of ids for the host to check."""
+        with id_checks.collecting() as id_ranges:
+            outputs, state = call_by_path(self.layer, batch, weights, state, key, **options)
+        totals = map(
+            functools.partial(_as_totals, n_rows=count_rows(batch)), self._measures, as_stack(outputs)
+        )
+        return list(totals), state, id_ranges
+
+    def finish(self, index: int, totals: Totals) -> jax.Array:
+        return (self._finishes[index] or mean_of)(totals)
+
+    def check_ids(self, batch: Batch) -> None:
+        """Refuses an id or a class that is out of range. XLA drops the rest, so this compiles quickly."""
+        layer, key = self.layer, jax.random.PRNGKey(0)
+        ranges_of = jax.jit(lambda *arguments: self(*arguments, key)[2])
+        id_checks.raise_if_outside(ranges_of(batch, layer.named_weights(), layer.named_state()))
+
+
+def count_rows(batch: Batch) -> int:
+    return next((len(array) for array in jax.tree.leaves(batch) if array.ndim), 1)
+
+
+def _as_totals(measure: Layer, value: Any, n_rows: int) -> Totals:
+    if isinstance(value, Totals):
+        return value
+    if jnp.size(value) != 1:
+        raise LayerError(f"{measure.name} must give one number, got {shapes.describe(value)}. Take its mean.")
+    return Totals(jnp.reshape(value, ()).astype(jnp.float32) * n_rows, jnp.float32(n_rows))

@@ -1,0 +1,135 @@
+"""Where arrays lie on a mesh of devices, whose axes are "data" and "model"."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from laminax import trees
+from laminax.config import configurable
+from laminax.errors import ConfigError
+from laminax.trees import Tree
+
+__all__ = ["Placement", "fully_sharded", "tensor_parallel"]
+
+Axes: TypeAlias = Sequence[str | None]
+# From a weight's path and shape, and the mesh's sizes, to the mesh axis that splits each of its axes.
+Rule: TypeAlias = Callable[[str, tuple[int, ...], Mapping[str, int]], Axes]
+Rules: TypeAlias = Rule | Mapping[str, Axes]
+
+
+@configurable
+def fully_sharded() -> Rule:
+    """Splits each weight and its slots over the data axis, along the largest axis that divides evenly.
+
+    >>> fully_sharded()("dense_0/kernel", (6, 16), {"data": 8, "model": 1})
+    [None, 'data']
+    """
+
+    def rule(path: str, shape: tuple[int, ...], sizes: Mapping[str, int]) -> Axes:
+        fitting = [axis for axis, size in enumerate(shape) if size % sizes["data"] == 0]
+        chosen = max(fitting, key=shape.__getitem__, default=None)
+        return ["data" if axis == chosen else None for axis in range(len(shape))]
+
+    return rule
+
+
+@configurable
+def tensor_parallel() -> Rule:
+    """Splits a Transformer's heads and feed-forward widths over the model axis (Shoeybi et al. 2019)."""
+
+    def rule(path: str, shape: tuple[int, ...], sizes: Mapping[str, int]) -> Axes:
+        if trees.matching([path], ["query", "key", "value", "hidden", "gate"]) and shape:
+            return [None] * (len(shape) - 1) + ["model"]
+        return ["model"] if trees.matches(path, "output/kernel") else []
+
+    return rule
+
+
+class Placement:
+    """A mesh, and rules for the weights: a function, or path patterns of which the first to match holds."""
+
+    def __init__(
+        self, n_devices: int | None = None, model_axis_size: int = 1, rules: Rules | None = None
+    ) -> None:
+        devices = jax.devices()
+        n_devices = len(devices) if n_devices is None else n_devices
+        if not 1 <= n_devices <= len(devices):
+            raise ConfigError(f"n_devices is {n_devices}, but JAX sees {len(devices)}.")
+        if jax.process_count() > 1 and n_devices != len(devices):
+            raise ConfigError(f"Several hosts use all their {len(devices)} devices, so leave n_devices out.")
+        if model_axis_size < 1 or n_devices % model_axis_size:
+            raise ConfigError(f"model_axis_size must divide the {n_devices} devices, got {model_axis_size}.")
+        grid = np.reshape(np.array(devices[:n_devices]), (-1, model_axis_size))
+        # Explicit axes, JAX's default, would refuse an embedding lookup.
+        self.mesh = Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
+        self.n_devices, self._rules = n_devices, rules or {}
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_rows = NamedSharding(self.mesh, PartitionSpec("data"))
+        self.by_devices = NamedSharding(self.mesh, PartitionSpec(("data", "model")))
+
+    def of_weights(self, weights: Mapping[str, Any]) -> dict[str, NamedSharding]:
+        if not callable(self._rules):
+            trees.matching(weights, self._rules, required_by="sharding")
+        return {path: self._of_weight(path, weight.shape) for path, weight in weights.items()}
+
+    def _of_weight(self, path: str, shape: tuple[int, ...]) -> NamedSharding:
+        sizes = dict(self.mesh.shape)
+        if callable(self._rules):
+            axes = self._rules(path, shape, sizes)
+        else:
+            axes = next((axes for pattern, axes in self._rules.items() if trees.matches(path, pattern)), ())
+        if len(axes) > len(shape) or any(
+            axis is not None and (axis not in sizes or size % sizes[axis])
+            for axis, size in zip(axes, shape, strict=False)
+        ):
+            raise ConfigError(f"{path} of shape {list(shape)} cannot be split as {list(axes)} over {sizes}.")
+        return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def put(self, values: Tree, shardings: Tree = None) -> Tree:
+        """Copies that nothing else holds, so that a step may overwrite them. Replicated by default."""
+
+        def put_one(value: Any, sharding: NamedSharding) -> jax.Array:
+            if isinstance(value, jax.Array) and value.sharding == sharding and not value.weak_type:
+                return jax.device_put(value, sharding, may_alias=False)
+            return _from_host(np.array(to_host(value)), sharding)
+
+        if shardings is None:
+            shardings = jax.tree.map(lambda _: self.replicated, values)
+        return jax.tree.map(put_one, values, shardings)
+
+    def split(self, batch: Tree) -> Tree:
+        """A batch with its rows over the data axis. Every host passes the whole batch and keeps its part.
+
+        Rows that do not divide are replicated, since padding would corrupt a user's loss.
+        """
+        if self.n_devices == 1:
+            return batch
+        rows = {len(array) if array.ndim else 1 for array in jax.tree.leaves(batch)}
+        divides = all(count % self.mesh.shape["data"] == 0 for count in rows)
+        return jax.tree.map(
+            lambda array: _from_host(
+                np.asarray(array), self.by_rows if divides and array.ndim else self.replicated
+            ),
+            batch,
+        )
+
+
+def _from_host(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+    # Each device gets a copy of its own: on a CPU, replicas could otherwise share one donated buffer.
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+
+
+def to_host(values: Tree) -> Tree:
+    """Whole NumPy copies. With several hosts, all must call it together."""
+
+    def fetch(value: Any) -> np.ndarray:
+        if isinstance(value, jax.Array) and not (value.is_fully_addressable or value.is_fully_replicated):
+            value = multihost_utils.process_allgather(value, tiled=True)
+        return np.array(value)
+
+    return jax.tree.map(fetch, values)

@@ -1,0 +1,97 @@
+"""What to train on, and what to measure."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from laminax.config import configurable
+from laminax.data.streams import check_count
+from laminax.errors import ConfigError
+from laminax.layers import Layer
+from laminax.optimizers import as_optimizer
+from laminax.supervised.feeds import Batch, Feed
+
+
+def _require_layer(owner: str, argument: str, given: Any) -> None:
+    if not isinstance(given, Layer):
+        name = getattr(given, "__name__", repr(given))
+        raise ConfigError(f"{owner} needs layers as {argument}, such as CrossEntropyLoss(); got {name}.")
+
+
+@configurable
+class TrainTask:
+    """Data, a loss, and the optimizer that lowers it.
+
+    Args:
+        labeled_data: Batches, each a tuple that goes on the stack whole: the model takes what it needs from
+            the top, and the loss gets the model's output and the rest.
+        loss_layer: Gives one number. Its own weights, if it has any, are trained too.
+        optimizer: One of ours, or an Optax transformation.
+        lr_schedule: The learning rate at each step, counted from 1; by default the optimizer's own.
+        n_steps_per_checkpoint: How often a `Loop` logs, evaluates and saves, unless it is told otherwise.
+        n_steps_per_permanent_checkpoint: How often it saves a checkpoint that is never pruned.
+        loss_name: The loss's name in the history.
+        sample_batch: Gives the shapes for `init`; by default the first batch, which is still trained on.
+    """
+
+    def __init__(
+        self,
+        labeled_data: Any,
+        loss_layer: Layer,
+        optimizer: Any,
+        lr_schedule: Callable[[int], float] | None = None,
+        n_steps_per_checkpoint: int = 100,
+        n_steps_per_permanent_checkpoint: int | None = None,
+        loss_name: str | None = None,
+        sample_batch: Batch | None = None,
+    ) -> None:
+        _require_layer("TrainTask", "loss_layer", loss_layer)
+        self.labeled_data, self.feed = labeled_data, Feed(labeled_data, "training")
+        self.loss_layer, self.loss_name = loss_layer, loss_name or loss_layer.name
+        self.optimizer, self.lr_schedule = as_optimizer(optimizer), lr_schedule
+        self.n_steps_per_checkpoint = n_steps_per_checkpoint
+        self.n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
+        self.sample_batch = self.feed.peek() if sample_batch is None else tuple(sample_batch)
+
+    def next_batch(self) -> Batch:
+        return next(self.feed)
+
+    def learning_rate(self, step: int) -> float | None:
+        """None for an Optax transformation that keeps its rate to itself."""
+        return self.lr_schedule(step) if self.lr_schedule else self.optimizer.opt_params.get("learning_rate")
+
+
+@configurable
+class EvalTask:
+    """Data, and the metrics to compute on it.
+
+    Each evaluation takes the next `n_eval_batches` batches, or with None one whole pass from the start.
+    """
+
+    def __init__(
+        self,
+        labeled_data: Any,
+        metrics: Sequence[Layer],
+        metric_names: Sequence[str] | None = None,
+        n_eval_batches: int | None = 1,
+        sample_batch: Batch | None = None,
+    ) -> None:
+        self.metrics = [metrics] if isinstance(metrics, Layer) else list(metrics)
+        for metric in self.metrics:
+            _require_layer("EvalTask", "metrics", metric)
+        self.metric_names = list(metric_names or (metric.name for metric in self.metrics))
+        if len(self.metric_names) != len(self.metrics):
+            raise ConfigError(f"EvalTask got {len(self.metrics)} metrics and {len(self.metric_names)} names.")
+        if n_eval_batches is not None:
+            check_count("EvalTask", "n_eval_batches", n_eval_batches)
+        self.labeled_data, self.n_eval_batches = labeled_data, n_eval_batches
+        self.feed = Feed(labeled_data, "evaluation", repeats=True)
+        self.sample_batch = self.feed.peek() if sample_batch is None else tuple(sample_batch)
+
+    def next_batch(self) -> Batch:
+        return next(self.feed)
+
+    def batches(self) -> Iterator[Batch]:
+        """Those of one evaluation."""
+        if self.n_eval_batches is None:
+            return self.feed.whole_pass()
+        return (self.next_batch() for _ in range(self.n_eval_batches))

@@ -1,0 +1,186 @@
+"""`train`: a whole run from one call, which is what a gin file configures."""
+
+import contextlib
+import inspect
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from laminax import shapes
+from laminax.checkpoints import CheckpointStore
+from laminax.config import bindings, configurable, record
+from laminax.data import Inputs, batcher
+from laminax.data.streams import check_count
+from laminax.errors import CheckpointError, ConfigError
+from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
+from laminax.layers.base import files
+from laminax.optimizers import Adafactor
+from laminax.supervised import hosts
+from laminax.supervised.base_loop import BaseLoop
+from laminax.supervised.loop import Loop, seed_everything
+from laminax.supervised.lr_schedules import multifactor
+from laminax.supervised.run_folder import RunFolder
+from laminax.supervised.tasks import EvalTask, TrainTask
+
+__all__ = ["train"]
+
+logger = logging.getLogger("laminax")
+
+KEY = "laminax.supervised.trainer_lib.train"
+
+
+@configurable
+def train(
+    output_dir: str | os.PathLike[str],
+    model: Any = None,
+    loss_fn: Any = WeightedCategoryCrossEntropy,
+    inputs: Any = batcher,
+    optimizer: Any = Adafactor,
+    lr_schedule_fn: Callable[[], Callable[[int], float]] | None = multifactor,
+    *,
+    steps: int = 1000,
+    eval_steps: int | None = 10,
+    eval_frequency: int = 100,
+    random_seed: int | None = None,
+    metrics: Mapping[str, Any] | None = None,
+    checkpoint_highest: str | None = None,
+    checkpoint_lowest: str | None = None,
+    init_checkpoint: str | None = None,
+    init_partially: bool = False,
+    log_frequency: int = 100,
+    checkpoint_frequency: int | None = None,
+    permanent_checkpoint_frequency: int | None = None,
+    callbacks: Sequence[Any] | None = None,
+    agent: Callable[..., BaseLoop] | None = None,
+) -> Any:
+    """Trains until step `steps`, from whatever `output_dir` already holds, and returns the loop.
+
+    The model, the loss, the inputs, the optimizer and each metric are given either made or as a function
+    that makes them. `Loop`'s other settings, such as `Loop.precision`, are bound in gin.
+
+    Args:
+        lr_schedule_fn: Makes the schedule; None keeps the optimizer's own learning rate.
+        eval_steps: How many batches each evaluation takes; None for one whole pass.
+        metrics: Eval metrics by name, beside "loss"; by default "accuracy", for a cross-entropy.
+        init_checkpoint: Weights to start a new run from: all must fit, unless `init_partially`.
+        checkpoint_frequency: By default, `eval_frequency`.
+        agent: A reinforcement learner, which brings its own model, data and optimizer.
+    """
+    check_count("train", "steps", steps, least=0)
+    for name, count in (("eval_frequency", eval_frequency), ("log_frequency", log_frequency)):
+        check_count("train", name, count)
+    folder, seed = RunFolder(output_dir), seed_everything(random_seed)
+    given_in_python = [] if model is None or bindings.supplies(f"{KEY}.model", model) else [f"{KEY}.model"]
+    settings: dict[str, Any] = {
+        "output_dir": output_dir,
+        "log_at": log_frequency,
+        "eval_at": eval_frequency,
+        "checkpoint_at": checkpoint_frequency or eval_frequency,
+        "permanent_checkpoint_at": permanent_checkpoint_frequency,
+        "checkpoint_low_metric": checkpoint_lowest,
+        "checkpoint_high_metric": checkpoint_highest,
+        "random_seed": random_seed,
+        "callbacks": callbacks,
+    }
+    settings = {name: value for name, value in settings.items() if value is not None}  # Leaves them to gin.
+
+    with folder.locked() if hosts.is_chief() else contextlib.nullcontext():
+        old_config = folder.read_text(folder.CONFIG) if CheckpointStore(folder.path).steps() else None
+        tokenizer = None
+        try:
+            if agent is not None:
+                loop = agent(**settings)
+            else:
+                layer, data, loss = make_model(model), make_inputs(inputs), made(loss_fn)
+                task = _make_task(data, loss, optimizer, lr_schedule_fn)
+                if init_checkpoint and old_config is None:
+                    signature = shapes.signature(files.model_inputs(layer, task.sample_batch))
+                    layer.rng = seed  # For the weights that the checkpoint does not bring.
+                    layer.init_from_file(init_checkpoint, input_signature=signature, partial=init_partially)
+                tokenizer = getattr(data, "tokenizer", None)
+                loop = Loop(
+                    layer, task, eval_tasks=make_eval_task(data, loss, metrics, eval_steps), **settings
+                )
+        except CheckpointError:
+            _report_changes(old_config, record.text(given_in_python))
+            raise
+        if hosts.is_chief():
+            _record(folder, old_config, record.text(given_in_python), loop.step)
+            if tokenizer is not None:
+                tokenizer.save(folder.path)
+        if 0 < steps <= loop.step:
+            logger.info("The run is already at step %d. Raise train.steps to extend it.", loop.step)
+        loop.run_until(steps)
+    return loop
+
+
+def made(thing: Any) -> Any:
+    """The thing itself, or what it makes if it is a class or a function."""
+    return thing() if callable(thing) and not isinstance(thing, Layer) else thing
+
+
+def make_model(model: Any, mode: str = "train") -> Layer:
+    if model is None:
+        raise ConfigError("train has no model. Bind one, as in: train.model = @TransformerLM")
+    if not isinstance(model, Layer) and callable(model):
+        model = model(mode=mode) if "mode" in inspect.signature(model).parameters else model()
+    if not isinstance(model, Layer):
+        raise ConfigError(f"train.model must be a layer or make one, got {model!r}. In gin, write @Name.")
+    return model
+
+
+def make_inputs(inputs: Any) -> Inputs:
+    if inputs is batcher and bindings.written("laminax.data.batcher.data_streams") is None:
+        raise ConfigError("train has no inputs. Bind some, as in: train.inputs = @text_inputs")
+    if not hasattr(inputs := made(inputs), "train_stream"):
+        raise ConfigError(f"train.inputs must give Inputs, got {type(inputs).__name__}. See make_inputs.")
+    return inputs
+
+
+def _make_task(data: Inputs, loss: Layer, optimizer: Any, lr_schedule_fn: Any) -> TrainTask:
+    schedule = lr_schedule_fn and lr_schedule_fn()
+    if (
+        schedule
+        and (name := bindings.referent(f"{KEY}.optimizer"))
+        and bindings.written(f"{name}.learning_rate")
+    ):
+        logger.warning(
+            "The optimizer's learning_rate has no effect, because train.lr_schedule_fn sets the rate. "
+            "Change the schedule, or bind train.lr_schedule_fn = None."
+        )
+    return TrainTask(data.train_stream(jax.device_count()), loss, made(optimizer), schedule)
+
+
+def make_eval_task(
+    data: Inputs, loss: Layer, metrics: Mapping[str, Any] | None, n_batches: int | None
+) -> EvalTask:
+    if metrics is None:
+        is_over_classes = loss.name in (
+            "WeightedCategoryCrossEntropy",
+            "CrossEntropyLossWithLogSoftmax",
+            "CrossEntropyLoss",
+        )
+        metrics = {"accuracy": WeightedCategoryAccuracy} if is_over_classes else {}
+    named = {"loss": loss} | {name: made(metric) for name, metric in metrics.items()}
+    return EvalTask(
+        lambda: data.eval_stream(jax.device_count()), list(named.values()), list(named), n_batches
+    )
+
+
+def _report_changes(old_config: str | None, new_config: str) -> list[str]:
+    changes = [
+        it for it in record.changes(old_config or new_config, new_config) if not it.startswith("train.steps:")
+    ]
+    if changes:
+        logger.warning("These bindings have changed since the run was saved:\n  %s", "\n  ".join(changes))
+    return changes
+
+
+def _record(folder: RunFolder, old_config: str | None, new_config: str, step: int) -> None:
+    kept_as = f"config_until_{step}.gin"
+    if old_config and _report_changes(old_config, new_config) and folder.read_text(kept_as) is None:
+        folder.write_text(kept_as, old_config)
+    folder.write_text(folder.CONFIG, new_config)
