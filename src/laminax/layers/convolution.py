@@ -59,7 +59,8 @@ class Conv(Affine):
         sizes, window = {"I": self._n_channels(input_signature), "O": self._filters}, iter(self._window.shape)
         kernel_shape = [sizes[axis] if axis in sizes else next(window) for axis in kernel_axes]
         bias_shape = [self._filters] + [1] * len(output_axes.partition("C")[2])
-        self.weights = self.draw_weights(kernel_shape, bias_shape)
+        # Trax's checkpoints hold a lone filter's bias as a scalar.
+        self.weights = self.draw_weights(kernel_shape, bias_shape if self._filters > 1 else ())
 
     def forward(self, x: jax.Array) -> jax.Array:
         is_batched_twice = x.ndim > len(self._axes[0])
