@@ -10,6 +10,7 @@ from laminax.models.bert_heads import (
     BERTRegressionHead,
     BERTTaggingHead,
 )
+from laminax.models.conv_net import ConvNet
 from laminax.models.gpt2 import GPT2
 from laminax.models.mlp import MLP
 from laminax.models.pretrained import (
@@ -41,6 +42,7 @@ __all__ = [
     "BERTRegressionHead",
     "BERTTaggingHead",
     "BERTTokenizer",
+    "ConvNet",
     "Description",
     "Encoding",
     "GPT2Tokenizer",
