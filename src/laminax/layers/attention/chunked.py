@@ -1,0 +1,190 @@
+"""Self-attention that can keep to a window of chunks, for long sequences."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from laminax import shapes
+from laminax.config import configurable
+from laminax.errors import ConfigError, LayerError
+from laminax.fastmath import random
+from laminax.layers import precision
+from laminax.layers.attention import windows
+from laminax.layers.attention.kernel import merge_heads, split_heads
+from laminax.layers.attention.windows import Items
+from laminax.layers.base import Layer
+from laminax.layers.base.caches import Cursor
+from laminax.layers.core import Dropout
+from laminax.layers.core.linear import require_positive
+from laminax.layers.initializers import GLOROT_UNIFORM, filled
+
+# Scores for what a query should not see. It falls back on each only if it has nothing better.
+_ITSELF, _PADDING, _FORBIDDEN = -1e5, -1e9, -1e30
+_DEFAULT_MEM_LEN = 2048
+
+
+@configurable
+class SelfAttention(Layer):
+    """Multi-head self-attention over `[batch, length, width]`; if `masked`, with a mask `[batch, length]`.
+
+    >>> layer = SelfAttention(causal=True, chunk_len=64, n_chunks_before=1)
+    >>> layer.output_signature(shapes.ShapeDtype((1, 1000, 8)))
+    ShapeDtype((1, 1000, 8), float32)
+
+    With `chunk_len`, a position sees its own chunk and the given numbers before and after it, wrapping round
+    the ends, so memory is linear in the length. With `share_qk`, the keys are the normalised queries, and a
+    position attends to itself only if it sees nothing else (Kitaev et al. 2020).
+
+    In `predict` mode a causal layer remembers its window, or without chunks up to `predict_mem_len` positions
+    (2,048 by default). That window does not wrap. Wrapping shows in the full pass if `n_chunks_after > 0` or
+    `n_chunks_before > 1`; such a layer `decodes_by_full_passes`. `predict_drop_len` is accepted from programs
+    written for Trax; nothing that could be seen is dropped.
+    """
+
+    decodes_by_full_passes = False
+
+    def __init__(
+        self,
+        n_heads: int = 2,
+        d_qk: int = 64,
+        d_v: int = 64,
+        share_qk: bool = False,
+        causal: bool = False,
+        masked: bool = False,
+        chunk_len: int | None = None,
+        n_chunks_before: int = 0,
+        n_chunks_after: int = 0,
+        bias: bool = False,
+        mode: str = "train",
+        predict_mem_len: int | None = None,
+        predict_drop_len: int | None = None,
+        attention_dropout: float = 0.0,
+        output_dropout: float = 0.0,
+        name: str | None = None,
+    ) -> None:
+        require_positive(self._kind, n_heads=n_heads, d_qk=d_qk, d_v=d_v)
+        if chunk_len is not None:
+            require_positive(self._kind, chunk_len=chunk_len)
+        if min(n_chunks_before, n_chunks_after) < 0:
+            raise ConfigError(
+                f"{self._kind} cannot see {n_chunks_before} chunks before and {n_chunks_after} after."
+            )
+        super().__init__(n_in=2 if masked else 1, name=name, sublayers_to_print=[])
+        self._n_heads, self._share_qk, self._causal, self._has_bias = n_heads, share_qk, causal, bias
+        self._chunk_len, self._neighbours = chunk_len, (n_chunks_before, n_chunks_after)
+        self._mode, self._mem_len = mode, predict_mem_len or _DEFAULT_MEM_LEN
+        self._widths = {"query": d_qk, **({} if share_qk else {"key": d_qk}), "value": d_v}
+        kernels = [f"{part}/kernel" for part in (*self._widths, "output")]
+        self.weight_names = (*kernels, *(f"{part}/bias" for part in self._widths if bias))
+        # With no dropout it has no sublayer, and its weights are a plain tuple.
+        self.attention_dropout = Dropout(attention_dropout, mode=mode) if attention_dropout else None
+        self.output_dropout = Dropout(output_dropout, mode=mode) if output_dropout else None
+        if causal and chunk_len and (n_chunks_after > 0 or n_chunks_before > 1):
+            self.decodes_by_full_passes = True
+
+    def init_weights_and_state(self, input_signature: Any) -> None:
+        n_heads, d_model = self._n_heads, self._vectors_and_mask(input_signature)[0].shape[-1]
+
+        def kernel(index: int, width: int) -> jax.Array:
+            return GLOROT_UNIFORM((d_model, n_heads * width), random.derive(self.rng, index))
+
+        widths, d_v = list(self._widths.values()), self._widths["value"]
+        self.weights = (
+            *(kernel(index, width).reshape(n_heads, d_model, width) for index, width in enumerate(widths)),
+            kernel(len(widths), d_v).reshape(n_heads, d_v, d_model),
+            *(filled((n_heads, width), 0) for width in widths if self._has_bias),
+        )
+
+    def forward(self, inputs: Any) -> jax.Array:
+        queries, items = self._project(inputs, jnp.arange(self.rows_and_length(inputs)[1])[None])
+        return self._output(self._mix(queries, items))
+
+    def init_cache(self, inputs: Any, capacity: int | None) -> Any:
+        if not self._causal:
+            return ()
+        _, items = self._project(inputs, jnp.zeros(self.rows_and_length(inputs), jnp.int32))
+        return windows.empty_ring(items, self._window or capacity or self._mem_len)
+
+    def decode(self, inputs: Any, cache: Any, cursor: Cursor) -> tuple[jax.Array, Any]:
+        if not self._causal:  # As in an encoder, each call holds the whole sequence.
+            return self.forward(inputs), cache
+        if not self._window:
+            cursor.require_room(cache.keys.shape[2], "predict_mem_len")
+        queries, new = self._project(inputs, cursor.positions)
+        ring = windows.written_to_ring(cache, new, cursor)
+        if cursor.is_first and not self.decodes_by_full_passes:
+            return self._output(self._mix(queries, new)), ring
+        # Several new items may push out of the ring some that the first of them still sees.
+        seen = (
+            ring if cursor.length == 1 else jax.tree.map(lambda *both: jnp.concat(both, axis=2), cache, new)
+        )
+        return self._output(self._attend(queries, new.positions, seen, self._window)[0]), ring
+
+    @property
+    def _window(self) -> int | None:
+        """How many positions the last of a chunk sees, if it sees only its neighbours."""
+        return self._chunk_len and self._chunk_len * (self._neighbours[0] + 1)
+
+    def _vectors_and_mask(self, inputs: Any) -> tuple[Any, Any]:
+        x, mask = inputs if self.n_in == 2 else (inputs, None)
+        if len(x.shape) != 3:
+            raise LayerError(f"needs vectors [batch, length, width], got {shapes.describe(x)}.")
+        if mask is not None and mask.shape not in (x.shape[:2], (x.shape[0], 1, 1, x.shape[1])):
+            raise LayerError(f"needs a mask of shape {list(x.shape[:2])}, got {shapes.describe(mask)}.")
+        return x, mask
+
+    def _project(self, inputs: Any, positions: jax.Array) -> tuple[jax.Array, Items]:
+        x, mask = self._vectors_and_mask(inputs)
+        kernels, biases = self.weights[: len(self._widths)], self.weights[len(self._widths) + 1 :]
+        if x.shape[-1] != kernels[0].shape[1]:
+            raise LayerError(
+                f"has weights for inputs of width {kernels[0].shape[1]}, got width {x.shape[-1]}."
+            )
+        heads = split_heads(precision.matmul(x, merge_heads(jnp.concat(kernels, axis=-1))), self._n_heads)
+        if biases:
+            heads += jnp.concat(biases, axis=-1)[:, None]
+        d_qk, d_v = self._widths["query"], self._widths["value"]
+        queries, keys, values = heads[..., :d_qk], heads[..., d_qk:-d_v], heads[..., -d_v:]
+        if self._share_qk:
+            keys = queries * jax.lax.rsqrt(jnp.mean(queries * queries, axis=-1, keepdims=True) + 1e-6)
+        mask = jnp.ones(positions.shape, bool) if mask is None else mask.reshape(x.shape[:2]).astype(bool)
+        return queries, Items(keys, values, positions[:, None], mask[:, None])
+
+    def _mix(self, queries: jax.Array, items: Items) -> jax.Array:
+        """The attended values of a whole sequence."""
+        if self._chunk_len is None:
+            return self._attend(queries, items.positions, items)[0]
+        whole_chunks = windows.filled_out(queries, items, self._chunk_len)
+        attended, _ = windows.attend_in_chunks(
+            self._attend, *whole_chunks, self._chunk_len, *self._neighbours
+        )
+        return attended[:, :, : queries.shape[2]]
+
+    def _scores(self, queries: jax.Array, positions: jax.Array, items: Items) -> jax.Array:
+        scores = precision.contract("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, items.keys)
+        return scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+
+    def _attend(
+        self, queries: jax.Array, positions: jax.Array, items: Items, window: int | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        here, there = positions[..., :, None], items.positions[..., None, :]
+        scores = self._scores(queries, positions, items)
+        if self._share_qk:  # A query's own key would otherwise always be its best match.
+            scores = jnp.where(here == there, _ITSELF, scores)
+        if self.n_in == 2:
+            scores = jnp.where(items.mask[..., None, :], scores, _PADDING)
+        is_allowed = there <= here if self._causal else there != windows.NOWHERE
+        if window and self._chunk_len:
+            is_allowed &= there >= (here // self._chunk_len + 1) * self._chunk_len - window
+        scores = jnp.where(is_allowed, scores, _FORBIDDEN)
+        probabilities = jax.nn.softmax(scores)
+        if self.attention_dropout:
+            probabilities = self.attention_dropout(probabilities)
+        attended = precision.contract("...qk,...kd->...qd", probabilities, items.values)
+        return attended, jax.nn.logsumexp(scores, axis=-1)
+
+    def _output(self, attended: jax.Array) -> jax.Array:
+        kernel = self.weights[len(self._widths)]
+        outputs = precision.matmul(merge_heads(attended), kernel.reshape(-1, kernel.shape[-1]))
+        return self.output_dropout(outputs) if self.output_dropout else outputs

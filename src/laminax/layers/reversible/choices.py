@@ -1,0 +1,51 @@
+"""Making a layer repeat its discrete choices when the backward pass runs it again.
+
+Rebuilt inputs differ from the first ones by rounding. That is enough to tip a vector into another hash
+bucket, which would change the layer's output, and with it every input that is rebuilt from there on.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+from laminax.layers.base import Layer, frames
+
+Choices = dict[int, list[jax.Array]]  # By the layer's id, in the order of its calls.
+
+_settle: ContextVar[Callable[[int, jax.Array], jax.Array] | None] = ContextVar("settle", default=None)
+
+
+def settled(layer: Layer, choice: jax.Array) -> jax.Array:
+    """`choice`; but when a reversible stack runs `layer` again, what it chose the first time."""
+    settle = _settle.get()
+    return settle(id(layer), choice) if settle else choice
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[Choices]:
+    choices: Choices = {}
+    trace = get_opaque_trace_state()
+
+    def record(layer_id: int, choice: jax.Array) -> jax.Array:
+        if get_opaque_trace_state() == trace:  # A value from inside a scan or the like cannot leave it.
+            choices.setdefault(layer_id, []).append(choice)
+        return choice
+
+    with frames.setting(_settle, record):
+        yield choices
+
+
+@contextlib.contextmanager
+def replaying(choices: Choices) -> Iterator[None]:
+    # A layer may be run twice over: once to reverse it, and once for its gradient.
+    cycles = {layer_id: itertools.cycle(made) for layer_id, made in choices.items()}
+
+    def replay(layer_id: int, choice: jax.Array) -> jax.Array:
+        return next(cycles[layer_id]) if layer_id in cycles else choice
+
+    with frames.setting(_settle, replay):
+        yield

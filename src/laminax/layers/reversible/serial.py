@@ -1,0 +1,141 @@
+"""A stack whose backward pass rebuilds each layer's inputs from its outputs."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from laminax.config import configurable
+from laminax.errors import ConfigError
+from laminax.fastmath import random
+from laminax.layers.base import blame, frames, policy, tree
+from laminax.layers.combinators import Serial
+from laminax.layers.combinators.stack import Stack, as_stack, flattened, from_stack, outputs_of
+from laminax.layers.reversible import choices
+from laminax.layers.reversible.steps import ReversibleLayer
+from laminax.trees import Tree
+
+
+class _Visit(NamedTuple):
+    """All that the backward pass keeps of one step."""
+
+    state: Tree
+    new_state: Tree
+    key: jax.Array
+    choices: choices.Choices
+
+
+@configurable
+class ReversibleSerial(Serial, ReversibleLayer):
+    """A `Serial` of reversible layers, whose gradient needs no more activation memory for more of them.
+
+    >>> from laminax.layers import Fn
+    >>> from laminax.layers.reversible import ReversibleHalfResidual, ReversibleSwap
+    >>> half = ReversibleHalfResidual(Fn("Square", lambda x: x * x))
+    >>> stack = ReversibleSerial(half, ReversibleSwap(), half)
+    >>> float(jax.grad(lambda x: stack((1.0, x))[0])(2.0))  # Of x + (1 + x²)².
+    41.0
+
+    The price is a second forward pass. With `keep_activations` the outputs are the same, dropout included,
+    and the gradient is the ordinary one: faster, larger, and open to `jax.jvp`.
+    """
+
+    def __init__(self, *layers: Any, name: str | None = None, keep_activations: bool = False) -> None:
+        self._steps: list[ReversibleLayer] = []
+        for layer in flattened(layers):
+            if not isinstance(layer, ReversibleLayer):
+                raise ConfigError(
+                    f"ReversibleSerial needs layers that can be undone, and {layer.name} cannot. "
+                    "Put it in a ReversibleHalfResidual, or subclass ReversibleLayer."
+                )
+            self._steps += layer._steps if isinstance(layer, ReversibleSerial) else [layer]
+        super().__init__(layers, name=name)
+        self._keep_activations = keep_activations
+
+    def forward(self, inputs: Any) -> Any:
+        if frames.initializer.get() or any(it.mode == "predict" for it, _ in tree.walk(self)):
+            return super().forward(inputs)
+        run = jax.custom_vjp(self._run_steps, nondiff_argnums=(0,))
+        run.defvjp(self._forward_pass, self._backward_pass)
+        stack = jax.tree.map(_at_least_float32, as_stack(inputs))
+        # The policy is an argument because JAX may trace both passes after the call has returned.
+        stack, self.state = (self._run_steps if self._keep_activations else run)(
+            policy.current(), stack, self.weights, self.state, self.rng
+        )
+        return from_stack(stack)
+
+    def reverse(
+        self, output: Any, weights: Tree = None, state: Tree = None, new_state: Tree = None, rng: Any = None
+    ) -> Any:
+        weights, state = self.weights if weights is None else weights, self.state if state is None else state
+        stack, key = as_stack(output), self.rng if rng is None else rng
+        after = _own_values(self, state if new_state is None else new_state, "state")
+        with frames.opened(self, weights, state, key):
+            for index, step in reversed(list(enumerate(self._steps))):
+                given = step.weights, step.state, _nested(step, after), random.derive(key, index)
+                inputs = step.reverse(from_stack(stack[: step.n_out]), *given)
+                stack = as_stack(inputs) + stack[step.n_out :]
+        return from_stack(stack)
+
+    def _run_steps(self, *arguments: Any) -> tuple[Stack, Tree]:
+        return self._forward_pass(*arguments)[0]
+
+    def _forward_pass(
+        self, call_policy: policy.Policy, stack: Stack, weights: Tree, state: Tree, key: jax.Array
+    ) -> tuple[tuple[Stack, Tree], tuple[Stack, Tree, list[_Visit]]]:
+        visits = []
+        with policy.using(*call_policy), frames.opened(self, weights, state, key):
+            for index, step in enumerate(self._steps):
+                before, step_key = step.state, random.derive(key, index)
+                with choices.recording() as chosen:
+                    outputs = step(from_stack(stack[: step.n_in]), rng=step_key)
+                stack = outputs_of(step, outputs) + stack[step.n_in :]
+                visits.append(_Visit(before, step.state, step_key, chosen))
+            return (stack, self.state), (stack, weights, visits)
+
+    def _backward_pass(
+        self, call_policy: policy.Policy, kept: tuple[Stack, Tree, list[_Visit]], grads: tuple[Stack, Tree]
+    ) -> tuple[Stack, Tree, None, None]:
+        (stack, weights, visits), (stack_grads, _) = kept, grads
+        own_weights, own_grads = _own_values(self, weights, "weights"), {}
+        for step, visit in zip(self._steps[::-1], visits[::-1], strict=True):
+            n_out, step_weights = step.n_out, _nested(step, own_weights)
+            # Without the barrier XLA would see work that the forward pass did, and keep its results.
+            given = jax.lax.optimization_barrier((stack[:n_out], stack_grads[:n_out], step_weights, visit))
+            with policy.using(*call_policy):
+                inputs, input_grads, weight_grads = _undo(step, *given)
+            stack, stack_grads = inputs + stack[n_out:], input_grads + stack_grads[n_out:]
+            for owner, grad in _own_values(step, weight_grads, "weights").items():
+                is_shared = owner in own_grads
+                own_grads[owner] = jax.tree.map(jnp.add, own_grads[owner], grad) if is_shared else grad
+        return stack_grads, tree.nest(self, lambda it: own_grads.get(id(it), tree.EMPTY)), None, None
+
+
+def _undo(
+    step: ReversibleLayer, outputs: Stack, grads: Stack, weights: Tree, visit: _Visit
+) -> tuple[Stack, Stack, Tree]:
+    """A step's inputs, their gradients, and its weights'."""
+    with (
+        frames.opened(step, weights, visit.state, visit.key),
+        frames.setting(frames.call, frames.Call(step, visit.key)),
+        choices.replaying(visit.choices),
+        blame.blaming(step, outputs),
+    ):
+        inputs, (input_grads, weight_grads) = step.reverse_and_grad(
+            from_stack(outputs), from_stack(grads), weights, visit.state, visit.new_state, visit.key
+        )
+    return as_stack(inputs), as_stack(input_grads), weight_grads
+
+
+def _at_least_float32(x: Any) -> Any:
+    """Subtracting in half precision would not give back what was added to."""
+    return x.astype(jnp.float32) if jnp.result_type(x) in (jnp.bfloat16, jnp.float16) else x
+
+
+def _own_values(root: ReversibleLayer, nested: Tree, kind: tree.Kind) -> dict[int, Tree]:
+    return {id(layer): own for layer, own in tree.unnest(root, nested, kind)}
+
+
+def _nested(step: ReversibleLayer, own_values: dict[int, Tree]) -> Tree:
+    """A step's part of the stack's values, with those of layers that it shares with earlier steps."""
+    return tree.nest(step, lambda layer: own_values[id(layer)])
