@@ -1,5 +1,6 @@
 """Attention in which no position sees a later one."""
 
+import functools
 from typing import Any
 
 import jax
@@ -38,28 +39,46 @@ class DotProductCausalAttention(Layer):
         return merge_heads(attend_causally(*self._heads(inputs), self.dropout))
 
     def init_cache(self, inputs: Any, capacity: int | None) -> KeysAndValues:
-        _, keys, values = self._heads(inputs)
-        shape = (*keys.shape[:-2], capacity or self._max_inference_length)
-        return jnp.zeros((*shape, keys.shape[-1]), keys.dtype), jnp.zeros(
-            (*shape, values.shape[-1]), values.dtype
-        )
+        _, *parts = self._heads(inputs)
+        capacity = capacity or self._max_inference_length
+        keys, values = (jnp.zeros((*x.shape[:-2], capacity, x.shape[-1]), x.dtype) for x in parts)
+        return keys, values
 
     def decode(self, inputs: Any, cache: KeysAndValues, cursor: Cursor) -> tuple[jax.Array, KeysAndValues]:
         queries, *new = self._heads(inputs)
         capacity = cache[0].shape[-2]
         cursor.require_room(capacity, "max_inference_length")
-        write = jax.vmap(lambda held, part, start: jax.lax.dynamic_update_slice_in_dim(held, part, start, -2))
-        keys, values = (write(held, part, cursor.start) for held, part in zip(cache, new, strict=True))
+        keys, values = (_written(held, part, cursor) for held, part in zip(cache, new, strict=True))
         if cursor.is_first:  # The rest of the cache is empty, so there is no need to score it.
-            return self.forward(inputs), (keys, values)
-        visible = jnp.arange(capacity) <= cursor.positions[:, None, :, None]
-        return merge_heads(attend(queries, keys, values, visible)), (keys, values)
+            return merge_heads(attend_causally(queries, *new)), (keys, values)
+        return merge_heads(_attend_to_cache(queries, keys, values, cursor.positions)), (keys, values)
 
     def _heads(self, inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         queries, keys, values = inputs
         queries = split_heads(queries, self._n_heads)
         n_kv_heads = keys.shape[-1] // queries.shape[-1]
         return queries, split_heads(keys, n_kv_heads), split_heads(values, n_kv_heads)
+
+
+def _written(held: jax.Array, new: jax.Array, cursor: Cursor) -> jax.Array:
+    """`held[batch, heads, capacity, width]`, with `new` at the cursor."""
+    write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=-2)
+    return write(held, new, 0) if cursor.is_first else jax.vmap(write)(held, new, cursor.start)
+
+
+@jax.jit  # So that uncompiled calls do not compile the `cond` afresh each time.
+def _attend_to_cache(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
+) -> jax.Array:
+    def over(length: int) -> jax.Array:
+        visible = jnp.arange(length) <= positions[:, None, :, None]
+        return attend(queries, keys[..., :length, :], values[..., :length, :], visible)
+
+    # On a CPU a slice is a copy, which pays only while the cache is nearly empty. The `cond` also stops XLA
+    # from fusing the cache's update into the products, for which it would copy the whole cache at each step.
+    capacity = keys.shape[-2]
+    few = max(capacity // 8, 1)
+    return jax.lax.cond(positions.max() < few, lambda: over(few), lambda: over(capacity))
 
 
 @configurable
