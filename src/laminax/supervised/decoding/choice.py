@@ -38,7 +38,7 @@ def stepper_for(model: Layer, prompts: Prompts, eval_mode: bool = False) -> Step
             both.agree = not traits.needs_check or _agree(both, model, prompts)
         if both.agree:
             return both.cached
-    if traits.shifts and prompts.start_id:
+    if traits.shifts and prompts.start_id != traits.start_id:
         log.warning(
             "A full pass starts from ShiftRight's own id, so start_id=%d is not used.", prompts.start_id
         )
@@ -54,7 +54,7 @@ def _agree(both: _Steppers, model: Layer, prompts: Prompts) -> bool:
     tokens = np.random.default_rng(0).integers(n_ids, size=(2, capacity), dtype=np.int32)
     rows = [tokens[0, : max(capacity - _TRIAL_STEPS, 1)], tokens[1, :1]]
     source = None if prompts.source is None else prompts.source[[0, -1]]
-    trial = Prompts(rows, source, 0, traits)
+    trial = Prompts(rows, source, traits.start_id, traits)
     given = Given.of(model, trial)
     given = given._replace(weights=jax.tree.map(_awakened, given.weights))
 

@@ -54,7 +54,7 @@ class Prompts:
             raise ConfigError(f"batch_size is {batch_size}, but the inputs have {len(rows)} rows.")
         if not traits.shifts:  # Such a model needs one token to go on from.
             rows = [row if len(row) else np.array([start_id], np.int32) for row in rows]
-        return cls(rows, source, start_id, traits)
+        return cls(rows, source, start_id or traits.start_id, traits)
 
     @property
     def longest(self) -> int:

@@ -16,6 +16,7 @@ UNLIMITED = sys.maxsize
 class Traits:
     has_source: bool  # It takes (source, target), not tokens alone.
     shifts: bool  # It has a `ShiftRight`, so its first input is the start id.
+    start_id: int  # What that layer puts in front.
     n_positions: int
     n_source_positions: int
     input_vocab_size: int  # Of the prompt or the source.
@@ -35,19 +36,21 @@ class Traits:
             )
         layers = _under(model)
         encoder = [inner for layer in layers if isinstance(layer, Cache) for inner in _under(layer)]
-        shifts = [layer.n_positions for layer in layers if isinstance(layer, ShiftRight)]
+        shifts = [layer for layer in layers if isinstance(layer, ShiftRight)]
         vocab_sizes = [layer.vocab_size for layer in layers if isinstance(layer, Embedding)] or [2**31]
         is_all_ours = all(map(_is_ours, layers))
+        shifts_oddly = [layer.n_positions for layer in shifts] not in ([], [1])
         return cls(
             has_source=model.n_in == 2,
             shifts=bool(shifts),
+            start_id=getattr(shifts[0], "start_id", 0) if shifts else 0,
             n_positions=_n_positions([layer for layer in layers if layer not in encoder]),
             n_source_positions=_n_positions(encoder or layers),
             input_vocab_size=vocab_sizes[0],
             target_vocab_size=vocab_sizes[-1 if model.n_in == 2 else 0],
             ignores_source_padding=is_all_ours and any(layer.name == "PaddingMask(0)" for layer in layers),
             needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in layers),
-            needs_check=not is_all_ours or shifts not in ([], [1]) or (model.n_in == 2 and not encoder),
+            needs_check=not is_all_ours or shifts_oddly or (model.n_in == 2 and not encoder),
         )
 
 

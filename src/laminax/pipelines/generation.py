@@ -1,0 +1,135 @@
+"""Continuing a text with a trained run or a pretrained model."""
+
+import dataclasses
+import itertools
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from laminax.checkpoints import CheckpointStore
+from laminax.data import ByteTokenizer, Tokenizer
+from laminax.data.tokenizer import FILE_NAME
+from laminax.errors import CheckpointError, ConfigError, DataError
+from laminax.layers import Fn, Layer, Serial
+from laminax.layers.base import files
+from laminax.models import from_pretrained
+from laminax.supervised import runs
+from laminax.supervised.decoding import autoregressive_sample_stream
+from laminax.supervised.decoding.prompts import require_count
+from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.run_folder import RunFolder
+
+__all__ = ["TextModel", "generate"]
+
+PathLike = str | os.PathLike[str]
+log = logging.getLogger("laminax")
+
+
+@dataclasses.dataclass(frozen=True)
+class TextModel:
+    """A model that writes text, with its tokenizer."""
+
+    name: str
+    model: Layer
+    tokenizer: Any
+    eos_id: int | None = None
+    context: int | None = None  # How many positions a run was trained on.
+
+    @classmethod
+    def open(cls, run_or_model: PathLike, step: int | str | None = None) -> Self:
+        """Loads a run, at its newest checkpoint or at `step`, or whatever `from_pretrained` takes."""
+        name, folder = os.fspath(run_or_model), Path(run_or_model).expanduser()
+        if step is not None or _is_run(folder):
+            return cls._from_run(name, folder, step)
+        try:
+            model, tokenizer = from_pretrained(name)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f'"{name}" is not a run folder, and did not load as a model. {error}'
+            ) from error
+        if not hasattr(tokenizer, "eos_id"):
+            raise ConfigError(f"{name} is a {model.description.family} model, which does not generate text.")
+        return cls(name, _within(model, tokenizer), tokenizer, tokenizer.eos_id)
+
+    @classmethod
+    def _from_run(cls, name: str, folder: Path, step: int | str | None) -> Self:
+        model, signature = runs.load(folder, step=step), files.signature_in(runs.read(folder, step))
+        tokens = signature[-1] if isinstance(signature, tuple | list) else signature
+        if model.n_in > 2 or len(getattr(tokens, "shape", ())) != 2 or tokens.dtype.kind not in "iu":
+            raise ConfigError(f"{name} was not trained to predict tokens, so it does not generate text.")
+        tokenizer = Tokenizer.from_folder(folder) if (folder / FILE_NAME).exists() else ByteTokenizer()
+        # A model that starts each text with an id of its own, as GPT-2 does, ends texts with it too.
+        return cls(
+            name, _within(model, tokenizer), tokenizer, Traits.of(model).start_id or None, tokens.shape[1]
+        )
+
+    @property
+    def translates(self) -> bool:
+        return self.model.n_in == 2
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise DataError(f"{text!r:.60} is not valid Unicode, at character {error.start + 1}.") from None
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def generate(
+    source: TextModel | PathLike,
+    prompt: str = "",
+    max_tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+) -> Iterator[str]:
+    """The text that follows `prompt`, in pieces as it is drawn, each of whole characters.
+
+    A pretrained model refuses to pass its last position. A run goes on for any number of tokens, seeing no
+    more of the text than it saw at once in training. It stops early at an end-of-text token.
+    """
+    require_count("max_tokens", max_tokens)
+    writer = source if isinstance(source, TextModel) else TextModel.open(source)
+    if writer.translates:
+        raise ConfigError(f"{writer.name} translates, so it cannot continue a text.")
+    ids = writer.encode(prompt)
+    if writer.context and len(ids) >= writer.context:
+        message = "The prompt has %d tokens and the run was trained on %d at a time, so only its end is read."
+        log.warning(message, len(ids), writer.context)
+    steps = autoregressive_sample_stream(
+        writer.model,
+        [ids],
+        temperature=temperature,
+        start_id=writer.eos_id or 0,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        max_length=max_tokens,
+        window=writer.context,
+    )
+    drawn = itertools.takewhile(lambda id_: id_ != writer.eos_id, (int(step[0]) for step in steps))
+    # The prompt is decoded too, since a token's spacing can depend on the one before it.
+    pieces = writer.tokenizer.decode_stream(itertools.chain(ids, drawn))
+    return _after(len(writer.tokenizer.decode(ids)), pieces)
+
+
+def _after(n_characters: int, pieces: Iterable[str]) -> Iterator[str]:
+    for piece in pieces:
+        if rest := piece[n_characters:]:
+            yield rest
+        n_characters = max(n_characters - len(piece), 0)
+
+
+def _is_run(folder: Path) -> bool:
+    return folder.is_dir() and ((folder / RunFolder.CONFIG).exists() or bool(CheckpointStore(folder).steps()))
+
+
+def _within(model: Layer, tokenizer: Any) -> Layer:
+    """The model, without the logits of any spare ids for which the tokenizer has no text."""
+    n_ids = tokenizer.vocab_size
+    if Traits.of(model).target_vocab_size <= n_ids:
+        return model
+    return Serial(model, Fn("KnownIds", lambda logits: logits[..., :n_ids]))

@@ -1,0 +1,154 @@
+"""Translating lines and files with a run, and scoring it by BLEU."""
+
+import collections
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from laminax import config
+from laminax.config import bindings
+from laminax.data import parallel_text_inputs
+from laminax.data.bpe import END_ID
+from laminax.data.tables.writing import _replacing, _writing
+from laminax.data.text_files import open_text
+from laminax.errors import ConfigError, DataError
+from laminax.extras import import_extra
+from laminax.pipelines.generation import PathLike, TextModel
+from laminax.supervised import runs, trainer_lib
+from laminax.supervised.decoding import beam_search
+from laminax.supervised.decoding.prompts import require_count, rounded_up
+from laminax.supervised.decoding.traits import Traits
+
+__all__ = ["bleu", "translate", "translate_file"]
+
+DEFAULT_BEAMS = 4
+_HYPOTHESES_AT_ONCE = 128
+_REPORT_EVERY = 2000
+_LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")  # All that `str.splitlines` cuts at.
+log = logging.getLogger("laminax")
+
+
+def translate(
+    run: TextModel | PathLike,
+    lines: Sequence[str],
+    n_beams: int = DEFAULT_BEAMS,
+    max_tokens: int | None = None,
+) -> list[str]:
+    """One line for each of `lines`, in order. An empty line gives an empty line.
+
+    By default a translation may be at least twice as long as its source, within the model's positions.
+    """
+    require_count("n_beams", n_beams)
+    if max_tokens is not None:
+        require_count("max_tokens", max_tokens)
+    if isinstance(lines, str):
+        raise DataError("translate takes a list of lines, got one string. Put it in a list.")
+    translator = _translator(run)
+    traits = Traits.of(translator.model)
+    sources = _sources(translator, lines, traits.n_source_positions)
+    translations, unfinished, n_done = [""] * len(lines), [], 0
+    for width, indices, n_rows in _batches(sources, max(_HYPOTHESES_AT_ONCE // n_beams, 1)):
+        rows = [sources[indices[row % len(indices)]] for row in range(n_rows)]
+        max_length = max_tokens or min(max(2 * width, 64), traits.n_positions)
+        [(tokens, _)] = beam_search(
+            translator.model, rows, n_beams=n_beams, eos_id=END_ID, max_length=max_length, n_best=1
+        )
+        for index, ids in zip(indices, tokens.tolist(), strict=False):
+            if END_ID not in ids:
+                unfinished.append(index + 1)
+            text = translator.tokenizer.decode(ids[: [*ids, END_ID].index(END_ID)])
+            translations[index] = _LINE_BREAKS.sub(" ", text).strip()
+            if (n_done := n_done + 1) % _REPORT_EVERY == 0:
+                log.info("Translated %d of %d lines.", n_done, len(sources))
+    if unfinished:
+        message = "%d of %d translations were cut at the most tokens allowed, first line %d."
+        log.warning(message, len(unfinished), len(sources), min(unfinished))
+    return translations
+
+
+def translate_file(
+    run: TextModel | PathLike,
+    input_path: PathLike,
+    output_path: PathLike,
+    n_beams: int = DEFAULT_BEAMS,
+    max_tokens: int | None = None,
+) -> int:
+    """Translates a file line by line, and counts the lines. The output appears whole or not at all."""
+    lines, name = read_lines(input_path), os.fspath(output_path)
+    with suppress(OSError):
+        if os.path.samefile(input_path, name):
+            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
+    translator = _translator(run)
+    with _replacing(name) as file:
+        translations = translate(translator, lines, n_beams, max_tokens)
+        with _writing(name):
+            file.write("".join(f"{line}\n" for line in translations).encode())
+    return len(lines)
+
+
+def bleu(
+    run: PathLike,
+    paths: Sequence[PathLike] | None = None,
+    n_beams: int = DEFAULT_BEAMS,
+    step: int | str | None = None,
+) -> float:
+    """sacreBLEU's default score, from 0 to 100, on the run's evaluation pairs or on `[source, reference]`."""
+    sacrebleu = import_extra("sacrebleu", "bleu", "BLEU")
+    translator = _translator(TextModel.open(run, step))
+    sources, references = zip(*_pairs(run, translator, paths), strict=True)
+    return sacrebleu.corpus_bleu(translate(translator, sources, n_beams), [references]).score
+
+
+def read_lines(path: PathLike) -> list[str]:
+    with open_text(path) as file:
+        return list(file)
+
+
+def _translator(run: TextModel | PathLike) -> TextModel:
+    opened = run if isinstance(run, TextModel) else TextModel.open(run)
+    if not opened.translates:
+        raise ConfigError(
+            f"{opened.name} is a language model: it continues a prompt, and does not translate."
+        )
+    return opened
+
+
+def _sources(translator: TextModel, lines: Sequence[str], limit: int) -> dict[int, list[int]]:
+    """The ids of each line that holds text, by its index, as `parallel_text_inputs` gave them in training."""
+    sources = {
+        at: [*translator.encode(line.strip()), END_ID] for at, line in enumerate(lines) if line.strip()
+    }
+    if long := [index for index, ids in sources.items() if len(ids) > limit]:
+        raise DataError(
+            f"Line {long[0] + 1} has {len(sources[long[0]])} tokens, but the model has {limit} positions "
+            f"(lines that are too long: {len(long)}). Put each sentence on a line of its own."
+        )
+    return sources
+
+
+def _batches(sources: dict[int, list[int]], batch_size: int) -> Iterator[tuple[int, list[int], int]]:
+    """Lines of like lengths: their padded width, their indices, and the rows to fill, one number a width."""
+    by_width = collections.defaultdict(list)
+    for index in sorted(sources, key=lambda index: len(sources[index])):
+        by_width[rounded_up(len(sources[index]), sys.maxsize)].append(index)
+    for width, indices in by_width.items():
+        for start in range(0, len(indices), batch_size):
+            yield width, indices[start : start + batch_size], min(batch_size, len(indices))
+
+
+def _pairs(run: PathLike, translator: TextModel, paths: Sequence[PathLike] | None) -> list[tuple[str, str]]:
+    # With the run's own tokenizer, no vocabulary is learnt again; and BLEU leaves no long line out.
+    settings = {"tokenizer": translator.tokenizer, "max_length": sys.maxsize}
+    if paths is not None:
+        with config.isolated():
+            return parallel_text_inputs(paths, paths, **settings).eval_pairs
+    with runs.configured(run):
+        inputs = bindings.value(f"{trainer_lib.KEY}.inputs")
+        is_ours = (bindings.referent(f"{trainer_lib.KEY}.inputs") or "").endswith("parallel_text_inputs")
+        inputs = inputs(**settings) if is_ours and callable(inputs) else trainer_lib.made(inputs)
+    if not hasattr(inputs, "eval_pairs"):
+        raise ConfigError(f"{run} keeps no evaluation sentences. Give a source file and a reference file.")
+    return inputs.eval_pairs
