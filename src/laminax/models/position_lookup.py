@@ -1,0 +1,63 @@
+"""A Transformer that keeps positions apart from tokens, and does arithmetic on them."""
+
+from laminax.config import configurable
+from laminax.layers import (
+    Dense,
+    Dropout,
+    Embedding,
+    FeedForward,
+    Layer,
+    LayerNorm,
+    NewPositionalEncoding,
+    PositionLookupAttention,
+    Residual,
+    Select,
+    Serial,
+    ShiftRight,
+    position_codes,
+)
+
+
+@configurable
+def PositionLookupTransformerLM(
+    vocab_size: int = 128,
+    d_model: int = 256,
+    d_ff: int = 512,
+    n_layers: int = 3,
+    n_heads: int = 4,
+    dropout: float = 0.1,
+    max_len: int = 100,
+    mode: str = "train",
+) -> Serial:
+    """Tokens `[batch, length]` to logits `[batch, length, vocab_size]`, by `PositionLookupAttention`.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> PositionLookupTransformerLM(d_model=32, n_layers=1).output_signature(ShapeDtype((2, 9), "int32"))
+    ShapeDtype((2, 9, 128), float32)
+
+    Each token carries its own position and a pointer, which starts there and moves to where its heads look.
+    So one block can find a separator, and the next can ask for the position `here - pointer`.
+    """
+    codes = position_codes(max_len)
+
+    def residual(layer: Layer) -> Layer:
+        return Residual(LayerNorm(name=f"{layer.name}_norm"), layer, Dropout(dropout, mode=mode))
+
+    def block(index: int) -> Layer:
+        return Serial(
+            residual(PositionLookupAttention(codes, d_model, n_heads, dropout, mode, name="attention")),
+            residual(FeedForward(d_model, d_ff, dropout=dropout, mode=mode, name="feed_forward")),
+            name=f"block_{index}",
+        )
+
+    return Serial(
+        ShiftRight(mode=mode),
+        Embedding(vocab_size, d_model, name="embedding"),
+        Dropout(dropout, mode=mode),
+        NewPositionalEncoding(codes, mode),  # vectors, here
+        Select([0, 1, 1]),  # vectors, pointer, here
+        [block(index) for index in range(n_layers)],
+        Select([0], n_in=3),  # vectors
+        LayerNorm(name="norm"),
+        Dense(vocab_size, name="logits"),
+    )
