@@ -11,8 +11,10 @@ from laminax.models.bert_heads import (
     BERTTaggingHead,
 )
 from laminax.models.conv_net import ConvNet
+from laminax.models.gated_mlp import GatedMLPLM
 from laminax.models.gpt2 import GPT2
 from laminax.models.mlp import MLP
+from laminax.models.position_lookup import PositionLookupTransformerLM
 from laminax.models.pretrained import (
     BERTTokenizer,
     Description,
@@ -24,6 +26,7 @@ from laminax.models.pretrained import (
     save_jax_export,
     save_pretrained,
 )
+from laminax.models.reformer import ReformerLM
 from laminax.models.resnet import Resnet50, WideResnet
 from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM
@@ -46,8 +49,11 @@ __all__ = [
     "Description",
     "Encoding",
     "GPT2Tokenizer",
+    "GatedMLPLM",
     "LSTMSeq2SeqAttn",
+    "PositionLookupTransformerLM",
     "Pretrained",
+    "ReformerLM",
     "Resnet50",
     "Transformer",
     "TransformerDecoder",
