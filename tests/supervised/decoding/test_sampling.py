@@ -13,6 +13,7 @@ from laminax.errors import ConfigError, DataError, LayerError
 from laminax.supervised.decoding import autoregressive_sample as sample
 from laminax.supervised.decoding import autoregressive_sample_stream as stream
 from laminax.supervised.decoding import beam_search
+from laminax.supervised.decoding.traits import Traits
 from tests.supervised.decoding.helpers import TOKENS, FullPass, bigram, randomized
 
 ODDS = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -241,3 +242,19 @@ def test_traxs_copy_models_copy(shared_data, file, build, inputs, max_length, ex
     model.init_from_file(shared_data / "trax_checkpoints" / f"{file}.pkl.gz", weights_only=True)
     assert sample(model, np.array([inputs]), temperature=0, max_length=max_length).tolist() == [expected]
     assert beam_search(model, np.array([inputs]), max_length=max_length)[0][0].tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        tl.Conv1d(5, 2, padding=[(1, 0)]),
+        tl.MaxPool((2,), padding=[(1, 0)]),
+        tl.Bidirectional(tl.GRU(5)),
+        tl.Fn("RunningSum", lambda x: x.cumsum(axis=1)),
+        tl.ShiftRight(),
+    ],
+    ids=lambda layer: layer.name,
+)
+def test_any_layer_that_can_look_back_without_a_cache_calls_for_the_trial(layer):
+    assert not Traits.of(tl.Serial(COUNTING, tl.CausalConv(5), tl.Relu())).needs_check
+    assert Traits.of(tl.Serial(COUNTING, layer)).needs_check

@@ -6,10 +6,11 @@ import sys
 from typing import Any, Self
 
 from laminax.errors import ConfigError
-from laminax.layers import Cache, Embedding, Layer, PureLayer, ShiftRight
+from laminax.layers import Bidirectional, Cache, Embedding, Layer, PureLayer, ShiftRight
 from laminax.layers.base import tree
 
 UNLIMITED = sys.maxsize
+_OVER_AXES = (".arithmetic", ".convolution", ".locally_connected", ".pooling")  # Modules of layers.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Traits:
         encoder = [inner for layer in layers if isinstance(layer, Cache) for inner in _under(layer)]
         shifts = [layer for layer in layers if isinstance(layer, ShiftRight)]
         vocab_sizes = [layer.vocab_size for layer in layers if isinstance(layer, Embedding)] or [2**31]
-        is_all_ours = all(map(_is_ours, layers))
+        may_mix = any(map(_may_mix_positions, layers))
         shifts_oddly = [layer.n_positions for layer in shifts] not in ([], [1])
         return cls(
             has_source=model.n_in == 2,
@@ -48,9 +49,9 @@ class Traits:
             n_source_positions=_n_positions(encoder or layers),
             input_vocab_size=vocab_sizes[0],
             target_vocab_size=vocab_sizes[-1 if model.n_in == 2 else 0],
-            ignores_source_padding=is_all_ours and any(layer.name == "PaddingMask(0)" for layer in layers),
+            ignores_source_padding=not may_mix and any(layer.name == "PaddingMask(0)" for layer in layers),
             needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in layers),
-            needs_check=not is_all_ours or shifts_oddly or (model.n_in == 2 and not encoder),
+            needs_check=may_mix or shifts_oddly or (model.n_in == 2 and not encoder),
         )
 
 
@@ -62,12 +63,17 @@ def _n_positions(layers: list[Layer]) -> int:
     return min((getattr(layer, "max_len", None) or UNLIMITED for layer in layers), default=UNLIMITED)
 
 
-def _is_ours(layer: Layer) -> bool:
-    return _is_our_code(layer._forward_fn if type(layer) is PureLayer else type(layer))
-
-
-def _is_our_code(code: Any) -> bool:
-    if isinstance(code, functools.partial):  # `Fn` wraps its function in one of ours.
-        return all(map(_is_our_code, filter(callable, (code.func, *code.args))))
+def _may_mix_positions(layer: Layer) -> bool:
+    """Whether its output at a position may depend on others, with no cache or mask to account for it."""
+    if isinstance(layer, Bidirectional):
+        return True
+    modules = _modules_of(layer._forward_fn if type(layer) is PureLayer else type(layer))
     # An operator works on each element alone.
-    return (getattr(code, "__module__", None) or "").partition(".")[0] in ("laminax", "_operator")
+    is_ours = all(module.partition(".")[0] in ("laminax", "_operator") for module in modules)
+    return not is_ours or (not hasattr(layer, "decode") and any(it.endswith(_OVER_AXES) for it in modules))
+
+
+def _modules_of(code: Any) -> list[str]:
+    if isinstance(code, functools.partial):  # `Fn` wraps its function in one of ours.
+        return [module for part in (code.func, *code.args) if callable(part) for module in _modules_of(part)]
+    return [getattr(code, "__module__", None) or ""]
