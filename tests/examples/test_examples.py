@@ -1,0 +1,81 @@
+"""Each example runs as its docstring says, and learns."""
+
+import json
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import laminax
+from laminax import cli
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs an example as a script, and gives what it printed after each label."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return dict(re.findall(r"^(.+): (.+)$", capsys.readouterr().out, re.MULTILINE))
+
+    return run
+
+
+def train(config, folder, *arguments):
+    with pytest.raises(SystemExit) as exit:
+        cli.main(["--no-tuning", "train", str(config), "--output-dir", str(folder), *map(str, arguments)])
+    assert exit.value.code == 0
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["split"] == "eval"][-1]
+
+
+def test_the_digit_reader_is_far_above_chance_after_a_few_steps(run, shared_data):
+    assert float(run("digits.py", shared_data / "mnist", "--steps", 12)["accuracy on held-out digits"]) > 0.5
+
+
+@pytest.mark.slow
+def test_the_digit_reader_scores_97_percent_on_2000_held_out_digits(run, shared_data):
+    assert (
+        float(run("digits.py", shared_data / "mnist", "--steps", 750)["accuracy on held-out digits"]) >= 0.97
+    )
+
+
+@pytest.mark.slow
+def test_the_shipped_digits_config_scores_97_percent(shared_data, tmp_path):
+    assert train("digits_cnn", tmp_path / "run", "--data", shared_data / "mnist")["accuracy"] >= 0.97
+
+
+def test_the_tagger_learns_tags_that_depend_on_the_words_on_both_sides(run, tmp_path):
+    generator = np.random.default_rng(0)
+    phrases = ["in O|Jordan B-LOC", "Jordan B-PER|said O", "the O|Jordan B-ORG|office O", "today O"]
+    for name in ("train", "dev"):
+        sentences = ["|".join(generator.choice(phrases, generator.integers(1, 6))) for _ in range(100)]
+        (tmp_path / name).write_text("\n\n".join(sentences).replace("|", "\n") + "\n")
+    printed = run("tagger.py", tmp_path / "train", tmp_path / "dev")
+    assert float(printed["share of the commonest tag"]) < 0.7
+    assert float(printed["accuracy"]) > 0.99
+
+
+def test_the_siamese_network_has_one_encoder_and_tells_pairs_apart(run, shared_data):
+    printed = run("siamese.py", shared_data / "mnist")
+    assert printed["weights"].count("kernel") == 2
+    assert float(printed["accuracy on held-out pairs"]) > 0.85
+
+
+def test_the_graph_tells_what_the_features_cannot(run):
+    printed = run("graph_nodes.py")
+    assert float(printed["accuracy from features alone"]) < 0.7
+    assert float(printed["accuracy from the graph"]) > 0.85
+
+
+def test_a_custom_layer_and_optimizer_train_from_gin(tmp_path):
+    assert train(EXAMPLES / "custom_parts.gin", tmp_path / "run")["loss"] < 0.05  # Predicting zero gives 0.5.
+    frequencies = laminax.load(tmp_path / "run").named_weights()["snake_0/frequency"]
+    assert frequencies.shape == (32,)
+    assert 0 < np.abs(frequencies - 3).max() <= 300 * 0.003 + 1e-4
