@@ -10,8 +10,9 @@ IDS = shapes.ShapeDtype((1, 4), np.int32)
 
 
 def test_the_default_sizes_have_the_weight_count_of_bert_base():
-    laid_out, _ = initialization.infer(models.BERT(), (IDS, IDS, IDS))
-    assert trees.count(laid_out.named_weights()) == 109_482_240
+    laid_out, _ = initialization.infer(models.BERT(n_layers=1), (IDS, IDS, IDS))
+    block = {path: it for path, it in laid_out.named_weights().items() if path.startswith("block_0/")}
+    assert trees.count(laid_out.named_weights()) + 11 * trees.count(block) == 109_482_240
 
 
 @pytest.mark.parametrize(

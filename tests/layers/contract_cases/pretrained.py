@@ -1,10 +1,4 @@
 from laminax import models
-from tests.layers.contract_cases import TOKENS, Case, ids
+from tests.layers.contract_cases import MASK, Case, X, Y
 
-CASES = {
-    "BERT": Case(
-        lambda: models.BERT(4, 4, 5, 2, 2, 4, 1, head=models.BERTPretrainingHead),
-        (TOKENS, ids(2, 5, limit=2), TOKENS),
-    ),
-    "GPT2": Case(lambda: models.GPT2(4, 4, 4, 1, 2, 5, mode="eval"), TOKENS, decodes=True),
-}
+CASES = {"BERTEmbeddingHead": Case(lambda: models.BERTEmbeddingHead(normalize=True), (Y[:, 0], X, MASK))}

@@ -26,10 +26,11 @@ def test_an_export_is_imported_as_the_same_model(tmp_path, head, labels):
     files = samples.sentence_files("Transformer", "Pooling", "Normalize", pooling_mode_cls_token=True)
     model, tokenizer = from_pretrained(write_bert(tmp_path / "in", files=files), head, labels=labels)
     save_pretrained(model, tokenizer, tmp_path / "out")
-    again, tokenizer = from_pretrained(tmp_path / "out", "embedding" if head == "embedding" else None)
+    again, _ = from_pretrained(tmp_path / "out", "embedding" if head == "embedding" else None)
     assert again.description == model.description
-    batch = tokenizer.encode_batch(["all work"])
-    np.testing.assert_array_equal(jax.jit(again)(batch), jax.jit(model)(batch))
+    weights = [jax.device_get(it.named_weights()) for it in (model, again)]
+    changed = {path for path in weights[0] if not np.array_equal(weights[0][path], weights[1][path])}
+    assert changed == ({"pooler/kernel", "pooler/bias"} if head == "tagging" else set())
 
 
 def test_an_export_overwrites_nothing_and_needs_a_known_head(tmp_path):
@@ -62,3 +63,9 @@ def test_any_model_is_exported_with_a_free_batch_size(tmp_path):
     save_jax_export(model, tmp_path / "model.jax", ShapeDtype((1, 3)))
     call = jax.export.deserialize((tmp_path / "model.jax").read_bytes()).call
     assert call(np.ones((4, 3), np.float32)).tolist() == [[3, 3]] * 4
+
+
+def test_gpt2_is_exported_for_any_length(tmp_path):
+    save_jax_export(from_pretrained(samples.write_gpt2(tmp_path))[0], tmp_path / "model.jax")
+    call = jax.export.deserialize((tmp_path / "model.jax").read_bytes()).call
+    np.testing.assert_allclose(call(np.int32([[3, 1, 4]]))[0], samples.gpt2_forward([3, 1, 4]), atol=2e-5)

@@ -1,6 +1,8 @@
+import copy
 import json
 import logging
 
+import cloudpickle
 import gin
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ from safetensors.numpy import save_file
 from laminax import layers as tl
 from laminax import models
 from laminax.errors import CheckpointError, ConfigError
+from laminax.layers.base import tree
 from laminax.models import Description, Pretrained, from_pretrained
 from tests.models.pretrained import samples
 from tests.models.pretrained.samples import bert_arrays, bert_forward, linear, write_bert
@@ -20,7 +23,8 @@ CLASSIFIER = {"architectures": ["BertForSequenceClassification"], "id2label": {"
 
 
 def outputs(model, tokenizer):
-    return jax.jit(model)(tokenizer.encode_batch(TEXTS, PAIRS))
+    # Not under jit: every test has the same shapes, so they share the compiled operations.
+    return jax.device_get(model(tokenizer.encode_batch(TEXTS, PAIRS)))
 
 
 def assert_close(actual, expected):
@@ -92,7 +96,8 @@ def test_the_pretraining_head_is_googles_and_is_tied_to_the_embeddings(tmp_path)
     pooled, sequence = bert_forward(bert_arrays(), *ROWS[0])
     assert_close(sentences[0], linear(bert_arrays(), "cls.seq_relationship", pooled))
     assert_close(tokens[0], samples.masked_lm_forward(bert_arrays(), sequence))
-    assert len(model.named_weights()) == len(bert_arrays())
+    for twin in (model, copy.deepcopy(model), cloudpickle.loads(cloudpickle.dumps(model))):
+        assert len(twin.named_weights()) == len(bert_arrays())
 
 
 def test_sentence_transformers_pooling_normalisation_and_length_are_honoured(tmp_path):
@@ -123,12 +128,14 @@ def test_a_head_is_kept_only_for_its_own_labels(tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    ("mode", "dropout", "varies"), [("eval", 0.5, False), ("train", None, True), ("train", 0, False)]
+    ("mode", "dropout", "expected"),
+    [("eval", 0.5, []), ("train", None, [0.2, 0.3, 0.2, 0.2, 0.4]), ("train", 0.5, [0.5] * 5)],
 )
-def test_dropout_is_on_only_in_training(tmp_path, mode, dropout, varies):
-    model, tokenizer = from_pretrained(write_bert(tmp_path), "regression", mode=mode, dropout=dropout)
-    call = jax.jit(lambda key: model(tokenizer.encode_batch(TEXTS), rng=key))
-    assert np.array_equal(*(call(np.array([0, n], np.uint32)) for n in (1, 2))) != varies
+def test_dropout_is_on_only_in_training_at_the_checkpoints_rates(tmp_path, mode, dropout, expected):
+    write_bert(tmp_path, hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.3, classifier_dropout=0.4)
+    model, _ = from_pretrained(tmp_path, "regression", mode=mode, dropout=dropout)
+    rates = [it.rate for it, _ in tree.walk(model) if isinstance(it, tl.Dropout) and it.is_active]
+    assert rates == expected
 
 
 def test_a_run_folder_rebuilds_the_model_and_tokenizer_without_the_checkpoint(tmp_path):

@@ -31,7 +31,8 @@ class Aligner:
         self._whole = tuple(token["content"] for token in definition.get("added_tokens", ()))
         is_bert = normalizer.get("type") == "BertNormalizer"
         strip = normalizer.get("strip_accents")
-        self._strips_accents = not is_bert or (normalizer["lowercase"] if strip is None else strip)
+        self._strips_accents = normalizer.get("lowercase", False) if strip is None else strip
+        self._strips_accents |= "StripAccents" in str(normalizer)
         self._splits_ideographs = is_bert and normalizer["handle_chinese_chars"]
         self._form = "NFD" if is_bert else "NFKD"
 
