@@ -16,8 +16,8 @@ from laminax.errors import ConfigError
 
 
 @contextlib.contextmanager
-def isolated() -> Iterator[None]:
-    """Starts from no bindings, and afterwards puts back those that there were."""
+def isolated(inherit: bool = False) -> Iterator[None]:
+    """Starts from no bindings, unless it inherits them, and afterwards puts back those that there were."""
     stores: list[Any] = [
         internals._CONFIG,
         internals._OPERATIVE_CONFIG,
@@ -25,9 +25,11 @@ def isolated() -> Iterator[None]:
         internals._SINGLETONS,
     ]
     saved = [store.copy() for store in stores]
+    inherited = {key: dict(bound) for key, bound in internals._CONFIG.items() if inherit}
     try:
         for store in stores:
             store.clear()
+        internals._CONFIG.update(inherited)
         with gin.unlock_config():
             yield
     finally:

@@ -163,5 +163,5 @@ def _check_macros_and_spellings() -> None:
     for (_, selector), bound in internals._CONFIG.items():
         known = arguments_of(selector)
         for argument in bound:
-            if argument not in known and did_you_mean(argument, known, cutoff=0.85):
+            if argument not in known and did_you_mean(argument, known, cutoff=0.8):
                 raise ConfigError(_no_such_argument(selector, argument))

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from laminax import config, shapes
+from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, parsing
 from laminax.errors import ConfigError
 from laminax.layers.base import files
 from laminax.layers.base.summary import Summary
+from laminax.pipelines import translation
 from laminax.supervised import hosts, runs, trainer_lib
 from laminax.supervised.feeds import Feed
 from laminax.supervised.trainer_lib import KEY
@@ -31,10 +33,14 @@ def configure(
     for name in imports:
         config.import_file(name)
     config.parse(config_name, overrides)
+    _bind_data("path", data)
+
+
+def _bind_data(argument: str, data: Sequence[PathLike]) -> None:
     if data:
         # Absolute, so that the run can be resumed and evaluated from any folder.
         paths = [str(Path(path).expanduser().absolute()) for path in data]
-        config.bind(_argument_of_inputs("path", "--data"), paths[0] if len(paths) == 1 else paths)
+        config.bind(_argument_of_inputs(argument, "--data"), paths[0] if len(paths) == 1 else paths)
 
 
 def _argument_of_inputs(argument: str, flag: str) -> str:
@@ -76,20 +82,29 @@ def evaluate(
     data: Sequence[PathLike] = (),
     overrides: Sequence[str] = (),
     whole: bool = False,
-    step: int | str | None = None,
 ) -> dict[str, float]:
-    """A run's metrics on its evaluation data, or on other files read in the same way."""
+    """A run's metrics on its evaluation data, or on other files read in the same way.
+
+    The weights are those of its best checkpoint if it ranks them, and otherwise of its newest.
+    """
+    step = CheckpointStore(run).best_step()
     model = runs.load(run, step=step)
     with runs.configured(run):
-        configure(None, data, overrides)
+        configure(None, overrides=overrides)
+        is_translation = bindings.referent(f"{KEY}.inputs") == "laminax.data.parallel_text_inputs"
+        _bind_data("eval_path" if is_translation else "path", data)
         if whole:
             config.bind(_argument_of_inputs("evaluate_whole", "--whole"), True)
+        bleu = {"bleu": translation.bleu(run, data or None, step=step)} if is_translation else {}
         loss, metrics, n_batches = (
             bindings.value(f"{KEY}.{it}") for it in ("loss_fn", "metrics", "eval_steps")
         )
         loss = trainer_lib.made(loss or trainer_lib.WeightedCategoryCrossEntropy)
         task = trainer_lib.make_eval_task(_inputs(), loss, metrics, n_batches)
-        return Evaluator(model, task, precision=bindings.value("laminax.supervised.loop.Loop.precision"))()
+        return (
+            Evaluator(model, task, precision=bindings.value("laminax.supervised.loop.Loop.precision"))()
+            | bleu
+        )
 
 
 def _inputs() -> Any:

@@ -240,9 +240,13 @@ class BaseLoop(abc.ABC):
                 )
             self.folder.rewind_log(self.step)
             try:
-                yield
-            finally:
-                self._store.wait()
+                try:
+                    yield
+                finally:
+                    self._store.wait()
+            except CheckpointError:
+                self._saved_step = -1  # So that the next chance to save is taken.
+                raise
 
     def _resume(self) -> None:
         """Makes the callbacks, then goes on from the folder's newest whole checkpoint, if there is one."""

@@ -1,6 +1,5 @@
 """`Loop`: supervised training, on one device or many."""
 
-import dataclasses
 import logging
 import os
 import random as python_random
@@ -15,16 +14,17 @@ from laminax.checkpoints import Checkpoint
 from laminax.checkpoints.locate import TRAX_FILE
 from laminax.config import configurable
 from laminax.data.streams import check_count
-from laminax.errors import CheckpointError, ConfigError
+from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers import Layer
-from laminax.layers.base import files, loading, policy, tree
+from laminax.layers.base import files, policy
 from laminax.supervised.base_loop import BaseLoop, Cadence
 from laminax.supervised.evaluation import Evaluator
+from laminax.supervised.keeper import StateKeeper
 from laminax.supervised.objective import Objective
-from laminax.supervised.sharding import Placement, Rules, to_host
+from laminax.supervised.sharding import Placement, Rules
 from laminax.supervised.speed import Speedometer
-from laminax.supervised.state import TaskState, TrainState
+from laminax.supervised.state import TrainState
 from laminax.supervised.step import TrainStep
 from laminax.supervised.tasks import EvalTask, TrainTask
 from laminax.supervised.trainer import Trainer
@@ -120,15 +120,13 @@ class Loop(BaseLoop):
         self._input_signature = shapes.signature(files.model_inputs(model, self.tasks[0].sample_batch))
         model._input_signature = self._input_signature
         self._take_up_trax_weights()
-        if eval_model is not None:
-            _match_paths(eval_model, model, self._input_signature)
 
         steps = [
             TrainStep(objective, task.optimizer, index, n_microbatches, precision, ema_decay)
             for index, (objective, task) in enumerate(zip(objectives, self.tasks, strict=True))
         ]
-        self.state, self._shardings = self._initial_state(steps, random.derive(key, 1), ema_decay is not None)
-        out_shardings = self._shardings, self._placement.replicated
+        self._keeper = StateKeeper(model, eval_model, steps, self._placement, random.derive(key, 1))
+        out_shardings = self._keeper.shardings, self._placement.replicated
         self._trainers = [
             Trainer(task, step, out_shardings, max_skipped_steps)
             for task, step in zip(self.tasks, steps, strict=True)
@@ -139,9 +137,13 @@ class Loop(BaseLoop):
         ]
         self._speed = Speedometer(self.tasks[0].sample_batch)
         self._unread: list[tuple[Any, ...]] = []
-        self._is_published = self._is_asked_to_stop = False
-        self._publish()
+        self._is_asked_to_stop = False
         self._resume()
+
+    @property
+    def state(self) -> TrainState:
+        """The arrays on the devices. The next step overwrites them."""
+        return self._keeper.state
 
     @property
     def model(self) -> Layer:
@@ -181,8 +183,8 @@ class Loop(BaseLoop):
         trainer = self._trainers[index]
         batch = trainer.task.next_batch()
         self._speed.count(batch)
-        self._take_back()
-        self.state, report = trainer.compiled(
+        self._keeper.take_back()
+        self._keeper.state, report = trainer.compiled(
             self.state, self._placement.split(batch), self._stop_votes(), *trainer.arguments(step)
         )
         self._unread.append((trainer, step, *report))
@@ -206,43 +208,8 @@ class Loop(BaseLoop):
     def _end_of_run(self) -> None:
         self._read_reports()
 
-    # The model's weights. While it shares them with the state, a step must not overwrite them.
-
     def _publish(self) -> None:
-        if self._is_published:
-            return
-        for trainer, task in zip(self._trainers, self.state.tasks, strict=True):
-            tree.assign(trainer.step.objective.layer, "weights", self.state.weights | task.loss_weights)
-            tree.assign(trainer.step.objective.layer, "state", self.state.layer_state | task.loss_state)
-        if self._eval_model is not None:
-            tree.assign(self._eval_model, "weights", self._for_eval_model(self.state.weights))
-            paths = zip(self._eval_model.named_state(), self._model.named_state().values(), strict=False)
-            tree.assign(self._eval_model, "state", dict(paths))
-        self._is_published = True
-
-    def _take_back(self) -> None:
-        """Copies the weights from the model, where the user may have changed them."""
-        if not self._is_published:
-            return
-        weights, layer_state = self._model.named_weights(), self._model.named_state()
-        if problems := loading.misfits(self.state.weights, weights):
-            raise CheckpointError(f"The model's weights have changed shape:{loading.listed(problems)}")
-        put, tasks = self._placement.put, []
-        for trainer, task in zip(self._trainers, self.state.tasks, strict=True):
-            loss_weights, loss_state = _of_loss(trainer.step.objective, self._model)
-            tasks.append(
-                dataclasses.replace(task, loss_weights=put(loss_weights), loss_state=put(loss_state))
-            )
-        self.state = self.state.replace(
-            weights=put(weights, self._shardings.weights), layer_state=put(layer_state), tasks=tuple(tasks)
-        )
-        self._is_published = False
-
-    def _for_eval_model(self, weights: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
-        paths = zip(
-            self._model.named_weights(), (self._eval_model or self._model).named_weights(), strict=True
-        )
-        return {theirs: weights[ours] for ours, theirs in paths if ours in weights}
+        self._keeper.publish()
 
     # Logging.
 
@@ -260,7 +227,9 @@ class Loop(BaseLoop):
     def _evaluate(self) -> Mapping[str, float]:
         self._read_reports()
         self._publish()
-        values = _merged(evaluate(self._for_eval_model(self.state.average)) for evaluate in self._evaluators)
+        values = _merged(
+            evaluate(self._keeper.for_eval_model(self.state.average)) for evaluate in self._evaluators
+        )
         for task in self.tasks:
             if values and hasattr(task.lr_schedule, "observe"):
                 task.lr_schedule.observe(self.step, values)  # type: ignore[union-attr]
@@ -273,89 +242,27 @@ class Loop(BaseLoop):
 
     # Saving and resuming.
 
-    def _initial_state(
-        self, steps: list[TrainStep], key: jax.Array, keeps_average: bool
-    ) -> tuple[TrainState, Any]:
-        weights, zero = self._model.named_weights(), np.int32(0)
-        tasks = []
-        for step in steps:
-            loss_weights, loss_state = _of_loss(step.objective, self._model)
-            step.optimizer.trainable(weights | loss_weights)
-            slots = jax.eval_shape(step.optimizer.initial_slots, weights | loss_weights)
-            tasks.append(TaskState(zero, slots, loss_weights, loss_state))  # type: ignore[arg-type]
-        average = {
-            path: np.asarray(to_host(weight), np.float32) for path, weight in weights.items() if keeps_average
-        }
-        state = TrainState(zero, key, weights, self._model.named_state(), tuple(tasks), average)  # type: ignore[arg-type]
-        shardings = state.shardings(self._placement)
-
-        def without_slots(it: TrainState) -> TrainState:
-            return it.replace(tasks=tuple(dataclasses.replace(task, slots={}) for task in it.tasks))
-
-        state = self._placement.put(without_slots(state), without_slots(shardings))
-        # Made where they will lie, so that no one device ever holds all the slots.
-        tasks = [
-            dataclasses.replace(
-                task,
-                slots=jax.jit(step.optimizer.initial_slots, out_shardings=where.slots)(
-                    state.weights | task.loss_weights
-                ),
-            )
-            for step, task, where in zip(steps, state.tasks, shardings.tasks, strict=True)
-        ]
-        return state.replace(tasks=tuple(tasks)), shardings
-
     def _snapshot(self) -> Checkpoint:
         self._read_reports()
-        self._take_back()
         extras = {
             "input_signature": files.stored_signature(self._input_signature),
             "tasks": [trainer.get_state() for trainer in self._trainers],
             "eval_data": [task.feed.get_state() if task.n_eval_batches else None for task in self.eval_tasks],
         }
-        return Checkpoint(
-            self.step, to_host(self.state.weights), to_host(self.state.beside_weights()), extras
-        )
+        return Checkpoint(self.step, *self._keeper.snapshot(), extras)
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._unread.clear()
-        self._take_back()
-        wanted, saved = self.state.beside_weights(), checkpoint.state
-        problems = loading.misfits(self.state.weights, checkpoint.weights)
-        problems += loading.misfits(self.state.layer_state, files.under("model", saved))
-        if problems:
-            raise CheckpointError(
-                f"The checkpoint of step {checkpoint.step} does not fit this model:"
-                f"{loading.listed(problems)}\nGo back to the settings that made it, or choose another output_dir."
-            )
-        usable = {f"average/{path}": weight for path, weight in checkpoint.weights.items()} | saved
-        for index, (trainer, extras) in enumerate(
-            zip(self._trainers, checkpoint.extras["tasks"], strict=False)
-        ):
-            task = f"tasks/{index}"
-            is_same = extras["optimizer"] == type(trainer.task.optimizer).__name__
-            if not is_same or loading.misfits(files.under(task, wanted), files.under(task, saved)):
-                logger.warning("The optimizer or the loss has changed, so its slots start afresh.")
-                usable = {
-                    name: it
-                    for name, it in usable.items()
-                    if not name.startswith((f"{task}/slots/", f"{task}/n_"))
-                }
-            trainer.set_state(extras)
-        for eval_task, position in zip(self.eval_tasks, checkpoint.extras["eval_data"], strict=False):
-            if position is not None and eval_task.n_eval_batches:
-                eval_task.feed.set_state(position)
-
-        fitting = {
-            it: usable[it].astype(wanted[it].dtype)
-            for it in wanted.keys() & usable
-            if usable[it].shape == wanted[it].shape
-        }
-        weights = {path: checkpoint.weights[path].astype(it.dtype) for path, it in self.state.weights.items()}
-        self.state = self._placement.put(
-            self.state.with_stored(fitting).replace(weights=weights), self._shardings
-        )
-        self._publish()
+        saved = list(zip(self._trainers, checkpoint.extras["tasks"], strict=False))
+        changed = [
+            index for index, (trainer, it) in enumerate(saved) if it["optimizer"] != trainer.optimizer_name
+        ]
+        self._keeper.restore(checkpoint, with_new_optimizer=changed)
+        for trainer, state in saved:
+            trainer.set_state(state)
+        for task, position in zip(self.eval_tasks, checkpoint.extras["eval_data"], strict=False):
+            if position is not None and task.n_eval_batches:
+                task.feed.set_state(position)
 
     def _take_up_trax_weights(self) -> None:
         """Trax's `Loop` goes on from a `model.pkl.gz` in its folder, so programs put their weights there."""
@@ -388,24 +295,6 @@ def _check_arguments(
         raise ConfigError(f"ema_decay is at least 0 and less than 1, got {ema_decay}.")
     check_count("Loop", "n_microbatches", n_microbatches)
     policy.check(precision=precision)
-
-
-def _match_paths(eval_model: Layer, model: Layer, input_signature: Any) -> None:
-    eval_model.init(input_signature, np.zeros(2, np.uint32))  # type: ignore[arg-type]
-    ours, theirs = model.named_weights(), eval_model.named_weights()
-    if [it.shape for it in ours.values()] != [it.shape for it in theirs.values()]:
-        raise ConfigError(
-            f"eval_model's weights are not the model's:{loading.listed(loading.misfits(theirs, ours))}"
-        )
-
-
-def _of_loss(objective: Objective, model: Layer) -> tuple[dict[str, jax.Array], dict[str, jax.Array]]:
-    """The weights and the state that belong to the loss alone."""
-    layer, weights, state = objective.layer, model.named_weights(), model.named_state()
-    return (
-        {path: it for path, it in layer.named_weights().items() if path not in weights},
-        {path: it for path, it in layer.named_state().items() if path not in state},
-    )
 
 
 def _merged(of_tasks: Iterable[Mapping[str, float]]) -> dict[str, float]:

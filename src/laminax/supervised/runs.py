@@ -65,6 +65,7 @@ def configured(run: PathLike) -> Iterator[None]:
     parsing.register_everything()
     with config.isolated():
         parsing.parse_file(folder.path / folder.CONFIG, skip_unknown=True)
+        config.bind(f"{trainer_lib.KEY}.output_dir", str(folder.path))  # For inputs that keep files there.
         yield
 
 

@@ -37,7 +37,7 @@ class Trainer:
 
     def __init__(self, task: TrainTask, step: TrainStep, out_shardings: Any, max_skipped_steps: int) -> None:
         self.task, self.step, self.tally = task, step, Tally()
-        self._max_skipped_steps = max_skipped_steps
+        self.optimizer_name, self._max_skipped_steps = type(task.optimizer).__name__, max_skipped_steps
         self._dropouts = [it for it, _ in tree.walk(step.objective.layer) if isinstance(it, Dropout)]
         self._is_traced = (False,) * len(self._dropouts)  # A rate that has always been zero costs nothing.
         self._as_built = self._hyperparameters()
@@ -115,7 +115,7 @@ class Trainer:
     def get_state(self) -> dict[str, Any]:
         schedule: Any = self.task.lr_schedule
         return {
-            "optimizer": type(self.task.optimizer).__name__,
+            "optimizer": self.optimizer_name,
             "data": self.task.feed.get_state(),
             "schedule": schedule.get_state() if hasattr(schedule, "get_state") else None,
             "tally": dataclasses.asdict(self.tally),

@@ -50,6 +50,7 @@ def train(
     checkpoint_lowest: str | None = None,
     init_checkpoint: str | None = None,
     init_partially: bool = False,
+    eval_first_step: bool = True,
     log_frequency: int = 100,
     checkpoint_frequency: int | None = None,
     permanent_checkpoint_frequency: int | None = None,
@@ -66,19 +67,21 @@ def train(
         eval_steps: How many batches each evaluation takes; None for one whole pass.
         metrics: Eval metrics by name, beside "loss"; by default "accuracy", for a cross-entropy.
         init_checkpoint: Weights to start a new run from: all must fit, unless `init_partially`.
+        eval_first_step: Evaluate and save at step 1 too, so that a fault in either shows at once.
         checkpoint_frequency: By default, `eval_frequency`.
         agent: A reinforcement learner, which brings its own model, data and optimizer.
     """
     check_count("train", "steps", steps, least=0)
-    for name, count in (("eval_frequency", eval_frequency), ("log_frequency", log_frequency)):
-        check_count("train", name, count)
+    saves_every = eval_frequency if checkpoint_frequency is None else checkpoint_frequency
+    for name, count in (("eval", eval_frequency), ("log", log_frequency), ("checkpoint", saves_every)):
+        check_count("train", f"{name}_frequency", count)
     folder, seed = RunFolder(output_dir), seed_everything(random_seed)
     given_in_python = [] if model is None or bindings.supplies(f"{KEY}.model", model) else [f"{KEY}.model"]
     settings: dict[str, Any] = {
         "output_dir": output_dir,
         "log_at": log_frequency,
-        "eval_at": eval_frequency,
-        "checkpoint_at": checkpoint_frequency or eval_frequency,
+        "eval_at": eval_frequency if eval_first_step else lambda step: step % eval_frequency == 0,
+        "checkpoint_at": saves_every if eval_first_step else lambda step: step % saves_every == 0,
         "permanent_checkpoint_at": permanent_checkpoint_frequency,
         "checkpoint_low_metric": checkpoint_lowest,
         "checkpoint_high_metric": checkpoint_highest,

@@ -1,0 +1,86 @@
+import math
+import pathlib
+
+import gin
+import pytest
+
+from laminax import config, layers, models
+from laminax.config import bindings, record
+from laminax.errors import ConfigError
+
+
+@config.configurable
+def takes_anything(width=1, limit=None, **others):
+    return width, limit, others
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_written_for_trax_configures_ours(encoding, tmp_path):
+    text = """import trax.layers
+import trax.supervised.trainer_lib
+train.model = @trax.models.TransformerLM
+trax.models.transformer.TransformerLM.n_layers = 3
+trax.data.inputs.batcher.batch_size = 5
+takes_anything.limit = 'trax.layers.Dense'  # Text stays as it is.
+"""
+    (tmp_path / "old.gin").write_text(text, encoding=encoding, newline="\r\n")
+    config.parse(tmp_path / "old.gin")
+    assert bindings.referent("train.model") == "laminax.models.TransformerLM"
+    assert len(bindings.value("train.model")(5).sublayers) == len(
+        models.TransformerLM(5, n_layers=3).sublayers
+    )
+    assert bindings.value("batcher.batch_size") == 5
+    assert takes_anything()[1] == "trax.layers.Dense"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\ntrain.steps = = 3", "line 2: syntax error"),
+        ("train.steps = [1,\n", r"line \d: syntax error"),
+        (
+            "include 'lm_small'\n\ntrain.step = 3",
+            'line 3: train has no argument "step". Did you mean "steps"',
+        ),
+        (
+            "trax.models.ConfigurableTerraformer.d_model = 4",
+            'is called "trax.models.ConfigurableTerraformer"',
+        ),
+        ("trax.models.TransformerLM.ff_sparsity = 4", 'has no argument "ff_sparsity"'),
+        ("takes_anything.widht = 4", 'Did you mean "width"'),
+        ("train.steps = %STEPS", "macro %STEPS is used, but nothing defines it"),
+        ("import absent_module", "line 1: No module named 'absent_module'"),
+        ("include 'bad.gin'", "includes itself"),
+    ],
+)
+def test_a_bad_file_names_its_line_and_the_nearest_spelling(text, message, tmp_path):
+    (tmp_path / "bad.gin").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        config.parse(tmp_path / "bad.gin")
+
+
+def test_the_record_holds_values_that_gin_would_leave_out():
+    config.bind("takes_anything.width", (math.inf, pathlib.PurePosixPath("a/b"), {"f": layers.Relu}))
+    config.bind("takes_anything.extra", lambda: None)
+    takes_anything()
+    text = record.text()
+    gin.clear_config()
+    config.parse(bindings=text)
+    width, limit, others = takes_anything()
+    assert (width[:2], limit, others) == ((math.inf, "a/b"), None, {})
+    assert width[2]["f"]().name == "Relu"
+    assert record.unstored(text) == [f"{__name__}.takes_anything.extra"]
+
+
+def test_a_run_folder_is_never_imported_from(tmp_path):
+    (tmp_path / "planted_module.py").write_text("raise SystemExit")
+    (tmp_path / "config.gin").write_text("import planted_module")
+    (tmp_path / "metrics.jsonl").touch()
+    with pytest.raises(ConfigError, match="No module named 'planted_module'"):
+        config.parse(tmp_path / "config.gin")
+
+
+@pytest.mark.parametrize("name", config.shipped())
+def test_each_shipped_config_parses_and_names_what_it_trains(name):
+    config.parse(name)
+    assert bindings.referent("train.model") or bindings.referent("train.agent")

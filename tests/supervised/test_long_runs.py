@@ -1,0 +1,79 @@
+import random
+import time
+from pathlib import Path
+
+import pytest
+
+import laminax
+from laminax import config
+from laminax.checkpoints import CheckpointStore
+from laminax.pipelines import training
+from laminax.supervised.run_folder import RunFolder
+from tests.processes import TINY_LM, output_of, sets, started, wait_until
+from tests.supervised import small_runs
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_run_killed_twenty_times_ends_as_one_left_alone(tmp_path):
+    bindings = sets(*TINY_LM, "train.steps=3000", "train.eval_frequency=20", "train.log_frequency=7")
+    alone, killed = tmp_path / "alone", tmp_path / "killed"
+
+    def train(run):
+        return started("laminax", "train", "lm_small", *bindings, "--output-dir", run)
+
+    def newest():
+        return max(CheckpointStore(killed).steps(), default=0)
+
+    def is_saving():
+        return any(killed.glob("checkpoints/.step_*.tmp"))
+
+    generator, n_in_mid_save = random.Random(0), 0
+    for attempt in range(20):
+        start = newest()
+        with train(killed) as process:
+            if attempt % 5 == 4:  # While it starts up and resumes.
+                time.sleep(generator.uniform(0.5, 2.5))
+            else:
+                wait_until(lambda start=start: newest() > start, process)
+                wait_until(is_saving, process) if attempt % 2 else time.sleep(generator.uniform(0, 0.05))
+        n_in_mid_save += is_saving() and newest() > start
+    assert n_in_mid_save >= 2
+    assert newest() < 3000
+
+    for run in (alone, killed):
+        with train(run) as process:
+            output_of(process)
+    for name in ("weights.safetensors", "state.safetensors"):
+        files = [(run / "checkpoints/step_00003000" / name).read_bytes() for run in (alone, killed)]
+        assert files[0] == files[1]
+    logs = [small_runs.without_speeds(RunFolder(run).lines()) for run in (alone, killed)]
+    assert logs[0] == logs[1]
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads the resident size from /proc")
+def test_memory_stays_flat_over_twenty_thousand_steps(tmp_path):
+    def resident_megabytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+    loop = small_runs.loop(tmp_path, log_at=100, eval_at=200, checkpoint_at=200)
+    loop.run(2000)
+    before = resident_megabytes()
+    loop.run(20_000)
+    assert resident_megabytes() - before < 5
+
+
+def test_lm_small_learns_shakespeare_in_both_precisions(shared_data, tmp_path):
+    losses = {}
+    for precision in ("float32", "bfloat16"):
+        with config.isolated():
+            training.configure(
+                "lm_small", [shared_data / "shakespeare/input.txt"], [f"Loop.precision='{precision}'"]
+            )
+            losses[precision] = training.train(tmp_path / precision).history.get("eval", "metrics/loss")[-1][
+                1
+            ]
+    assert losses["float32"] <= 1.90
+    assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.03)
+    assert training.evaluate(tmp_path / "float32")["loss"] == pytest.approx(losses["float32"], abs=1e-5)
+    assert laminax.load(tmp_path / "bfloat16").named_weights()["logits/kernel"].dtype == "float32"
