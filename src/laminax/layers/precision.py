@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from laminax.layers.base import policy
 
 
-def matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel` over the last axis of `x`."""
+def matmul(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    """`x @ kernel` over the last axis of `x`; or `x @ kernel.T`, with no copy of the kernel."""
     # XLA's CPU kernels are fastest on plain matrices, and their gradients then need no transposes.
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return contract("ri,io->ro", rows, kernel).reshape(*x.shape[:-1], kernel.shape[-1])
+    product = contract("ri,oi->ro" if transposed else "ri,io->ro", rows, kernel)
+    return product.reshape(*x.shape[:-1], product.shape[-1])
 
 
 def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:

@@ -89,10 +89,10 @@ class Dense(Affine):
         return self.add_bias(_project(x, self.kernel))
 
 
-def _project(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    if x.shape[-1] != kernel.shape[0]:
-        raise LayerError(f"has weights for inputs of width {kernel.shape[0]}, got width {x.shape[-1]}.")
-    return precision.matmul(x, kernel)
+def _project(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    if x.shape[-1] != (width := kernel.shape[transposed]):
+        raise LayerError(f"has weights for inputs of width {width}, got width {x.shape[-1]}.")
+    return precision.matmul(x, kernel, transposed)
 
 
 class JoinedDense(Combinator):
@@ -109,6 +109,8 @@ class JoinedDense(Combinator):
     def forward(self, x: jax.Array) -> tuple[jax.Array, ...]:
         if not jax.tree.leaves(self.weights):
             raise blame.not_initialized()
+        if self.mode == "predict":  # Joining would copy the kernels for every token.
+            return tuple(part(x) for part in self._parts)
         kernels = [part.kernel for part in self._parts]
         joined = _project(x, jnp.concatenate(kernels, axis=1))
         outputs = jnp.split(joined, list(itertools.accumulate(it.shape[1] for it in kernels[:-1])), axis=-1)
@@ -176,7 +178,7 @@ class Unembedding(Layer):
             self.weights = filled((self.embedding.vocab_size,), 0)
 
     def forward(self, x: jax.Array) -> jax.Array:
-        logits = _project(x, self.embedding.weights.T)
+        logits = _project(x, self.embedding.weights, transposed=True)
         return logits + self.weights if self.weight_names else logits
 
 
