@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def command(
+    run_or_model: Annotated[
+        str,
+        typer.Argument(
+            metavar="RUN_OR_MODEL", help="A fine-tuned run, or the name or folder of a BERT with a head."
+        ),
+    ],
+    input_path: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A table, a CoNLL file or lines of text.")
+    ],
+    output_path: Annotated[
+        Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv or .jsonl.")
+    ],
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help='By default the run\'s own, or else "text".')
+    ] = None,
+    text_pair: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A second text for each row.")
+    ] = None,
+) -> None:
+    """Copy a file's rows, adding a prediction and its score to each."""
+    from laminax.pipelines import predict
+
+    print(f"Wrote {predict(run_or_model, input_path, output_path, text, text_pair):,} rows to {output_path}.")
