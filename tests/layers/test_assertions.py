@@ -74,3 +74,9 @@ def test_checks_move_no_path_and_stay_out_of_the_repr():
     assert list(model.named_weights()) == ["dense_0/kernel", "dense_0/bias"]
     assert "AssertShape" not in repr(model)
     assert repr(AssertShape("ab", visible_layer=True)) == "AssertShape"
+
+
+def test_checking_a_built_in_class_leaves_its_other_uses_alone():
+    with pytest.raises(LayerError, match="3 axes, not 2"):
+        assert_shape("ab->ac")(tl.Dense)(3).init(ShapeDtype((2, 5, 4)))
+    assert tl.Dense(3).output_signature(ShapeDtype((2, 5, 4))).shape == (2, 5, 3)

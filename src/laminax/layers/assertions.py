@@ -1,6 +1,7 @@
 """Checks on shapes, written as in `einsum`. They run while a model is traced, and cost nothing after."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -73,17 +74,18 @@ def assert_shape(specification: str) -> Callable[[Any], Any]:
     sides = _sides(specification)
 
     def decorate(constructor: Any) -> Any:
-        if isinstance(constructor, type) and issubclass(constructor, Layer):
+        # A user's class stays a class, and changes in place. Ours serve other models too, so they must not.
+        if inspect.isclass(constructor) and not constructor.__module__.startswith("laminax."):
             unchecked = constructor.forward
 
             @functools.wraps(unchecked)
             def forward(self: Layer, inputs: Any) -> Any:
                 return _checked_call(functools.partial(unchecked, self), inputs, sides, None)
 
-            constructor.forward = forward  # type: ignore[method-assign]
+            constructor.forward = forward
             return constructor
 
-        @functools.wraps(constructor)
+        @functools.wraps(constructor, updated=())
         def construct(*args: Any, **kwargs: Any) -> Layer:
             return AssertFunction(specification, constructor(*args, **kwargs))
 
