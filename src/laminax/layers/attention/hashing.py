@@ -82,8 +82,9 @@ class LSHSelfAttention(SelfAttention):
         buckets = choices.settled(self, self._buckets(queries, items.mask))  # [batch, heads, rounds, length]
         order = jnp.argsort(buckets, axis=-1, stable=True)
 
-        in_order = jax.tree.map(lambda x: _take(x, order.reshape(*order.shape[:2], -1)), (queries, items))
-        results = windows.attend_in_chunks(self._attend, *in_order, self._chunk_len, *self._neighbours)
+        end_to_end = order.reshape(*order.shape[:2], -1)
+        queries, items = jax.tree.map(lambda x: _take(x, end_to_end), (queries, items))
+        results = windows.attend_in_chunks(self._attend, queries, items, self._chunk_len, *self._neighbours)
 
         places = jnp.argsort(order, axis=-1)[..., :length]
         attended, log_totals = (_take(x.reshape(*order.shape, -1), places) for x in results)

@@ -97,7 +97,8 @@ class ReversibleSerial(Serial, ReversibleLayer):
         self, call_policy: policy.Policy, kept: tuple[Stack, Tree, list[_Visit]], grads: tuple[Stack, Tree]
     ) -> tuple[Stack, Tree, None, None]:
         (stack, weights, visits), (stack_grads, _) = kept, grads
-        own_weights, own_grads = _own_values(self, weights, "weights"), {}
+        own_weights = _own_values(self, weights, "weights")
+        own_grads: dict[int, Tree] = {}
         for step, visit in zip(self._steps[::-1], visits[::-1], strict=True):
             n_out, step_weights = step.n_out, _nested(step, own_weights)
             # Without the barrier XLA would see work that the forward pass did, and keep its results.
