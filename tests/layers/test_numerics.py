@@ -8,6 +8,7 @@ from laminax import layers as tl
 from laminax import models, shapes
 from laminax.errors import CheckpointError, LayerError
 from laminax.fastmath import random
+from laminax.layers.attention import blockwise, kernel
 from tests.layers.contract_cases import floats, ids
 
 KEY = random.get_prng(0)
@@ -49,7 +50,7 @@ def test_attention_agrees_with_numpy_under_a_padding_mask():
 
 
 @pytest.mark.parametrize(
-    ("length", "options"), [(7, {}), (700, {}), (300, {"n_kv_heads": 2, "rotary": True})]
+    ("length", "options"), [(7, {}), (700, {}), (401, {"n_kv_heads": 2, "rotary": True})]
 )
 def test_causal_attention_agrees_with_numpy(length, options):
     x, layer = floats(2, length, 16), tl.CausalAttention(16, n_heads=4, **options)
@@ -129,3 +130,31 @@ def test_weights_from_a_file_must_have_the_shape(tmp_path):
     np.testing.assert_array_equal(tl.InitializerFromFile(tmp_path / "table.npy")((4, 3), KEY), table)
     with pytest.raises(CheckpointError, match=r"holds shape \(4, 3\), but the layer needs \(4, 2\)"):
         tl.InitializerFromFile(tmp_path / "table.npy")((4, 2), KEY)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_blockwise_attention_has_the_gradient_of_what_it_computes(rate, monkeypatch):
+    monkeypatch.setattr(blockwise, "TILE", 4)
+    queries, keys, values, probe = (floats(2, 11, 11, seed=seed) for seed in range(4))
+
+    def tiled(queries, keys, values):
+        return blockwise.attend_blockwise(queries, keys, values, (KEY, rate) if rate else None)
+
+    visible = np.tri(11, dtype=bool)
+    keeps = tiled(0 * queries, keys, np.broadcast_to(np.eye(11), values.shape)) > 0  # Shows each share.
+    assert keeps[:, visible].mean() == pytest.approx(1 - rate, abs=0.12)
+
+    def whole(queries, keys, values):
+        return (jax.nn.softmax(queries @ keys.mT, where=visible) * keeps / (1 - rate)) @ values
+
+    def value_and_grads(function):
+        return jax.value_and_grad(lambda inputs: (function(*inputs) * probe).sum())((queries, keys, values))
+
+    results = (jax.jit(value_and_grads, static_argnums=0)(function) for function in (tiled, whole))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4), *results)
+
+
+def test_the_kernel_for_gpus_agrees_with_the_plain_one():
+    inputs = floats(2, 4, 9, 8), floats(2, 2, 9, 8), floats(2, 2, 9, 8, seed=1)
+    fused, plain = (jax.jit(function)(*inputs) for function in (kernel.attend_fused, kernel.attend_causally))
+    np.testing.assert_allclose(fused, plain, atol=1e-5)

@@ -7,8 +7,11 @@ import jax.numpy as jnp
 
 from laminax.errors import LayerError
 from laminax.layers import precision
+from laminax.layers.attention.blockwise import HIDDEN, attend_blockwise
+from laminax.layers.base import policy
+from laminax.layers.core import Dropout
 
-_HIDDEN = -1e9  # Finite, so that a row with nothing to see averages the values instead of giving NaN.
+_LONGEST_IN_ONE_PIECE = 384
 
 
 def split_heads(x: jax.Array, n_heads: int) -> jax.Array:
@@ -50,19 +53,37 @@ def attend(
     if bias is not None:
         scores += bias
     if mask is not None:
-        scores = jnp.where(mask, scores, _HIDDEN)
-    probabilities = jax.nn.softmax(scores)
-    if dropout:
-        probabilities = dropout(probabilities)
-    attended = precision.contract("...qk,...kd->...qd", grouped(probabilities), values)
-    return attended.reshape(*batch, n_queries, values.shape[-1])
+        scores += jnp.where(mask, 0, HIDDEN)  # Unlike a select, a sum costs nothing in the backward pass.
+    shares = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    attended = precision.contract(
+        "...qk,...kd->...qd", grouped(dropout(shares) if dropout else shares), values
+    )
+    # Dividing last touches `width` numbers a query, not one for each key; and so does its gradient.
+    return attended.reshape(*batch, n_queries, values.shape[-1]) / shares.sum(axis=-1, keepdims=True)
 
 
 def attend_causally(
-    queries: jax.Array,
-    keys: jax.Array,
-    values: jax.Array,
-    dropout: Callable[[jax.Array], jax.Array] | None = None,
+    queries: jax.Array, keys: jax.Array, values: jax.Array, dropout: Dropout | None = None
 ) -> jax.Array:
     """`attend`, with each position seeing itself and those before it."""
-    return attend(queries, keys, values, jnp.tri(queries.shape[-2], dtype=bool), dropout)
+    length, width = queries.shape[-2:]
+    dropout = dropout if dropout and dropout.is_active else None
+    if jax.default_backend() == "gpu" and dropout is None and queries.ndim == 4:
+        return attend_fused(queries, keys, values)
+    if not isinstance(length, int) or length <= _LONGEST_IN_ONE_PIECE:  # An export's length is free.
+        return attend(queries, keys, values, jnp.arange(length) <= jnp.arange(length)[:, None], dropout)
+    keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
+    return attend_blockwise(queries * width**-0.5, keys, values, dropout.noise() if dropout else None)
+
+
+def attend_fused(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    """Causal attention by JAX's own kernel: cuDNN's, where the card, the precision and the width allow."""
+    width, is_rounded = queries.shape[-1], policy.current().precision == "bfloat16"
+    capability = float(getattr(jax.local_devices()[0], "compute_capability", 0))
+    suits_cudnn = is_rounded and capability >= 8 and width % 8 == 0 and width <= 128
+    dtype = jnp.bfloat16 if is_rounded else queries.dtype
+    query, key, value = (x.swapaxes(1, 2).astype(dtype) for x in (queries, keys, values))
+    attended = jax.nn.dot_product_attention(
+        query, key, value, is_causal=True, implementation="cudnn" if suits_cudnn else "xla"
+    )
+    return attended.swapaxes(1, 2).astype(queries.dtype)

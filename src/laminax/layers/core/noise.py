@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.fastmath import random
-from laminax.layers.base import Layer, tree
+from laminax.layers.base import Layer, frames, tree
 
 
 @configurable
@@ -43,11 +43,20 @@ class Dropout(Layer):
     def is_active(self) -> bool:
         return self.mode == "train" and (self.rate > 0 or not tree.is_empty(self.state))
 
+    def noise(self) -> tuple[jax.Array, Any]:
+        """A fresh key and the rate, for a parent that applies the mask inside a loop of its own."""
+        frame = frames.frame.get()
+        return frame.next_key() if frame else self.rng, self._rate_in_force
+
+    @property
+    def _rate_in_force(self) -> Any:
+        # The training step lends the rate as state, so that it is not a constant of the program.
+        return self.rate if tree.is_empty(self.state) else self.state
+
     def forward(self, x: jax.Array) -> jax.Array:
         if not self.is_active:
             return x
-        # The training step lends its rate as state, so that the rate is not a constant of the program.
-        rate = self.rate if tree.is_empty(self.state) else self.state
+        rate = self._rate_in_force
         shared = {axis % x.ndim for axis in self._shared_axes}
         shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
         scaled = (x * (1 / (1 - rate))).astype(jnp.result_type(x, 1.0))
