@@ -9,6 +9,8 @@ SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2]
 
 
 def pytest_configure(config):
+    # The commands cache compiled programs, which tests should keep out of the user's own cache.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(config.rootpath / ".pytest_cache" / "compiled")
     # The quick tests spend their time compiling tiny programs, not running them.
     if "not slow" in config.option.markexpr and "not peers" in config.option.markexpr:
         jax.config.update("jax_disable_most_optimizations", True)

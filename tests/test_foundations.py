@@ -67,3 +67,23 @@ def test_a_missing_extra_says_how_to_install_it():
         MissingExtraError, match=r'Drawing needs absent. Install it with: pip install "laminax\[plot\]"'
     ):
         import_extra("absent.module", "plot", "Drawing")
+
+
+def test_a_truncated_entry_of_the_compilation_cache_is_replaced(tmp_path):
+    script = f"""
+import jax, laminax
+laminax.cache_compilations({str(tmp_path)!r})
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+print(jax.jit(abs)(-3))
+"""
+
+    def run():
+        ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+        assert (ended.stdout, ended.stderr) == ("3\n", "")
+
+    run()
+    (entry,) = tmp_path.glob("jit_abs-*-cache")
+    entry.write_bytes(entry.read_bytes()[:20])
+    run()
+    assert entry.stat().st_size > 20
+    run()

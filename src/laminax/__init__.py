@@ -22,9 +22,10 @@ _ROOMS = (
     "trees",
 )
 _SHORTCUTS = {
+    "cache_compilations": ("tuning", "cache_compilations"),
     "configurable": ("config", "configurable"),
     "load": ("supervised.runs", "load"),
-    "tune_cpu": ("cpu", "tune_cpu"),
+    "tune_cpu": ("tuning", "tune_cpu"),
 }
 
 __all__ = [*_ROOMS, *_SHORTCUTS]

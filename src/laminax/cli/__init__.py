@@ -36,6 +36,7 @@ def _common_options(
     """Deep learning from layer combinators, on JAX."""
     if not no_tuning:
         laminax.tune_cpu()
+        laminax.cache_compilations()
 
 
 def application() -> typer.Typer:

@@ -183,12 +183,13 @@ class Loop(BaseLoop):
         trainer = self._trainers[index]
         batch = trainer.task.next_batch()
         self._speed.count(batch)
+        # An accelerator queues this step behind the last. A CPU would only hold the memory of both.
+        self._read_reports(leave=0 if self._placement.is_on_cpu else 1)
         self._keeper.take_back()
         self._keeper.state, report = trainer.compiled(
             self.state, self._placement.split(batch), self._stop_votes(), *trainer.arguments(step)
         )
         self._unread.append((trainer, step, *report))
-        self._read_reports(leave=1)  # The device works on this step while the host reads the one before.
 
     def _read_reports(self, leave: int = 0) -> None:
         while len(self._unread) > leave:

@@ -66,7 +66,7 @@ class Placement:
         grid = np.reshape(np.array(devices[:n_devices]), (-1, model_axis_size))
         # Explicit axes, JAX's default, would refuse an embedding lookup.
         self.mesh = Mesh(grid, ("data", "model"), axis_types=(AxisType.Auto, AxisType.Auto))
-        self.n_devices, self._rules = n_devices, rules or {}
+        self.n_devices, self.is_on_cpu, self._rules = n_devices, devices[0].platform == "cpu", rules or {}
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec("data"))
         self.by_devices = NamedSharding(self.mesh, PartitionSpec(("data", "model")))

@@ -67,43 +67,48 @@ class TrainStep:
         key = random.derive(state.key, state.step)
 
         loss, grads, new_layer_state, id_ranges = self._gradients(weights, layer_state, batch, key, lent)
-        new_weights, slots, norms = self.optimizer.tree_update(
-            task.n_updates, grads, weights, task.slots, opt_params, store_slots=False
-        )
 
+        squares = jnp.array([trees.inner_product(grads[path], grads[path]) for path in self.trainable])
+        first_bad = jnp.argmax(jnp.append(~jnp.isfinite(squares), True))
+        is_applied = jnp.isfinite(loss) & (first_bad == len(squares))
+        for found in id_ranges:
+            is_applied &= (found.extremes.min() >= 0) & (found.extremes.max() < found.limit)
+
+        def update(state: TrainState) -> TrainState:
+            return self._updated(state, grads, new_layer_state, opt_params)
+
+        # With `where` in place of `cond`, XLA would copy every weight and slot before updating it.
+        state = jax.lax.cond(is_applied, update, lambda unchanged: unchanged, state)
+
+        weights = state.weights | state.tasks[self.task_index].loss_weights
+        norms = jnp.sqrt(squares.sum()), trees.norm([weights[path] for path in self.trainable])
+        report = Report(loss, *norms, is_applied, jnp.where(first_bad == len(squares), -1, first_bad))
+        return state.replace(step=state.step + 1), report, id_ranges
+
+    def _updated(
+        self, state: TrainState, grads: Named, layer_state: Named, opt_params: Mapping[str, Any]
+    ) -> TrainState:
         def part(named: Named, like: Named) -> Named:
             return {path: named[path].astype(like[path].dtype) for path in like}
 
-        tasks = list(state.tasks)
+        task, tasks = state.tasks[self.task_index], list(state.tasks)
+        weights, slots, _ = self.optimizer.tree_update(
+            task.n_updates,
+            grads,
+            state.weights | task.loss_weights,
+            task.slots,
+            opt_params,
+            store_slots=False,
+        )
         tasks[self.task_index] = TaskState(
-            task.n_updates + 1,
-            slots,
-            part(new_weights, task.loss_weights),
-            part(new_layer_state, task.loss_state),
+            task.n_updates + 1, slots, part(weights, task.loss_weights), part(layer_state, task.loss_state)
         )
-        updated = state.replace(
-            weights=part(new_weights, state.weights),
-            layer_state=part(new_layer_state, state.layer_state),
+        return state.replace(
+            weights=part(weights, state.weights),
+            layer_state=part(layer_state, state.layer_state),
             tasks=tuple(tasks),
-            average=self._averaged(state, new_weights),
+            average=self._averaged(state, weights),
         )
-
-        # The same sums as in the gradients' norm, so XLA computes them once.
-        is_bad = [~jnp.isfinite(trees.inner_product(grads[path], grads[path])) for path in self.trainable]
-        first_bad = jnp.argmax(jnp.stack([*is_bad, True]))
-        is_applied = jnp.isfinite(loss) & (first_bad == len(is_bad))
-        for found in id_ranges:
-            is_applied &= (found.extremes.min() >= 0) & (found.extremes.max() < found.limit)
-        state = jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(is_applied, new, old), updated, state
-        )
-
-        weights_l2 = trees.norm(
-            [(state.weights | state.tasks[self.task_index].loss_weights)[it] for it in self.trainable]
-        )
-        first_bad = jnp.where(first_bad == len(is_bad), -1, first_bad)
-        report = Report(loss, norms["gradients_l2"], weights_l2, is_applied, first_bad)
-        return state.replace(step=state.step + 1), report, id_ranges
 
     def _gradients(
         self, weights: Named, layer_state: Named, batch: Batch, key: jax.Array, lent: Mapping[int, Any]

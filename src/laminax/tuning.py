@@ -1,0 +1,61 @@
+"""Process-wide settings that make JAX faster. The commands apply both; importing laminax applies neither."""
+
+import ctypes
+import os
+import platform
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+__all__ = ["cache_compilations", "tune_cpu"]
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+
+
+def tune_cpu() -> bool:
+    """Makes glibc keep freed memory, which XLA would otherwise map and fault in again at every step.
+
+    Call it before JAX's first computation. The process then stays at its peak memory. Returns whether
+    the setting took: other C libraries do not have it.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        return False
+    mallopt = ctypes.CDLL(None).mallopt
+    return all([mallopt(_M_MMAP_MAX, 0), mallopt(_M_TRIM_THRESHOLD, -1), mallopt(_M_ARENA_MAX, 1)])
+
+
+def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path | None:
+    """Keeps compiled programs on disk, up to 2 GB, so that the next process need not compile them again.
+
+    The folder is by default `$JAX_COMPILATION_CACHE_DIR`, or else `~/.cache/laminax/compiled`. JAX runs what
+    it finds there, so nobody else should be able to write to it. Returns it, or None if it is not writable.
+    """
+    import jax
+
+    try:
+        caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        path = Path(
+            folder or os.environ.get("JAX_COMPILATION_CACHE_DIR") or Path(caches, "laminax", "compiled")
+        )
+        path.mkdir(parents=True, exist_ok=True, mode=0o700)
+    except (OSError, RuntimeError):
+        return None
+    if not os.access(path, os.W_OK):
+        return None
+    jax.config.update("jax_compilation_cache_dir", str(path))
+    jax.config.update("jax_compilation_cache_max_size", 2 * 10**9)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    show = warnings.showwarning
+
+    def repair_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
+        # A kill can cut an entry short. JAX then compiles again, but never replaces the entry.
+        if found := re.match(r"Error reading persistent compilation cache entry for '(\w+)'", str(message)):
+            for entry in path.glob(f"{found[1]}-*"):
+                entry.unlink(missing_ok=True)
+        else:
+            show(message, *details, **options)
+
+    warnings.showwarning = repair_or_show
+    return path
