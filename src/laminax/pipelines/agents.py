@@ -1,0 +1,72 @@
+"""Replaying the policy of a trained agent."""
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from laminax import config
+from laminax.checkpoints.failures import writing
+from laminax.config import bindings
+from laminax.errors import ConfigError
+from laminax.extras import import_extra
+from laminax.rl import Agent
+from laminax.supervised import runs
+from laminax.supervised.trainer_lib import KEY
+
+__all__ = ["evaluate", "is_agent"]
+
+PathLike = str | os.PathLike[str]
+
+_SHORTEST_FRAME_MS = 20  # Viewers show a quicker one for a tenth of a second.
+
+
+def is_agent(run: PathLike) -> bool:
+    """Whether a run trained an agent."""
+    with runs.configured(run):
+        return bindings.written(f"{KEY}.agent") is not None
+
+
+def evaluate(
+    run: PathLike,
+    n_episodes: int | None = None,
+    gif: PathLike | None = None,
+    overrides: Sequence[str] = (),
+    step: int | str | None = None,
+    seed: int = 0,
+) -> dict[str, float]:
+    """The mean `return` and `episode_length` of whole episodes, in which the likeliest actions are taken.
+
+    Args:
+        n_episodes, seed: By default the episodes are those of the run's own evaluations.
+        gif: Where to save a film of the first episode.
+        overrides: Bindings on top of the run's, such as `make_env.options`.
+        step: Another checkpoint than the newest: its step, or "best".
+    """
+    runs.read(run, step)  # A folder with no checkpoint is reported as that, and not for its config.
+    images, frames = gif and import_extra("PIL.Image", "rl", "Saving a GIF"), []
+
+    def keep(frame: np.ndarray) -> None:
+        frames.append(images.fromarray(frame).quantize(method=images.Quantize.FASTOCTREE))
+
+    with runs.configured(run):
+        config.parse(None, overrides)
+        if not (make_agent := bindings.value(f"{KEY}.agent")):
+            raise ConfigError(f"{run} did not train an agent, so it has no episodes to play.")
+        agent: Agent = make_agent(progress=False)
+        runs.load(run, agent.model, step=step)
+        values = agent.evaluate(n_episodes, seed, keep if gif else None)
+    if gif:
+        _save_gif(frames, gif, agent.envs.frames_per_second)
+    return values
+
+
+def _save_gif(frames: list[Any], path: PathLike, frames_per_second: float) -> None:
+    film, duration = io.BytesIO(), max(1000 / frames_per_second, _SHORTEST_FRAME_MS)
+    frames[0].save(film, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
+    with writing(path):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_bytes(film.getvalue())

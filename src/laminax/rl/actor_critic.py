@@ -1,0 +1,62 @@
+"""What PPO and A2C share: a policy, a value function, and the advantages of the steps just taken."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from laminax.layers import Layer, Tanh
+from laminax.models.mlp import MLP
+from laminax.models.rl import Policy, PolicyAndValue
+from laminax.rl.actor import Actor
+from laminax.rl.advantages import generalized_advantages
+from laminax.rl.distributions import Distribution, Gaussian, create_distribution
+from laminax.rl.rl_layers import ExplainedVariance
+from laminax.rl.rollouts import Rollout, as_rows
+from laminax.supervised.state import TrainState
+
+
+class Experience(NamedTuple):
+    """A row for each step, as the policy that took it saw it."""
+
+    observations: Any
+    actions: Any
+    log_probs: Any
+    advantages: Any
+    returns: Any  # What the values should have been.
+
+
+def distribution_for(space: Any) -> Distribution:
+    """A Gaussian learns its deviation, which starts near 1."""
+    plain = create_distribution(space)
+    return Gaussian(plain.shape, 0.5, "separate") if isinstance(plain, Gaussian) else plain
+
+
+def policy_and_value(
+    distribution: Distribution, body: Callable[..., Layer] | None, hidden_sizes: Sequence[int]
+) -> Layer:
+    """A body each, so that the value's large gradients leave the policy alone, which starts almost even."""
+    body = body or functools.partial(MLP, hidden_sizes, Tanh, out_activation=True, flatten=True)
+    return PolicyAndValue(distribution, body, functools.partial(Policy, head_init_range=0.01), joint=False)
+
+
+def assessed(
+    actor: Actor, state: TrainState, rollout: Rollout, gamma: float, lambda_: float
+) -> tuple[Experience, dict[str, Any]]:
+    """The rollout as rows to learn from, and figures for the log."""
+    steps, variables, shape = as_rows(rollout), (state.weights, state.layer_state), rollout.rewards.shape
+    dist_inputs, values = actor.outputs(variables, steps.observations)
+    _, next_values = actor.outputs(variables, steps.next_observations)
+    advantages = generalized_advantages(
+        rollout.rewards,
+        values.reshape(shape),
+        next_values.reshape(shape),
+        rollout.terminated,
+        rollout.truncated,
+        gamma,
+        lambda_,
+    ).ravel()
+    log_probs, returns = actor.distribution.log_prob(dist_inputs, steps.actions), values.ravel() + advantages
+    return Experience(steps.observations, steps.actions, log_probs, advantages, returns), {
+        "entropy": actor.distribution.entropy(dist_inputs).mean(),
+        "explained_variance": ExplainedVariance(values, returns),
+    }

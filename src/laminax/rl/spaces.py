@@ -1,0 +1,45 @@
+"""What an environment takes as actions. Spaces are told apart by name, so Gymnasium's count as ours do."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+__all__ = ["Box", "Discrete"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Discrete:
+    """The whole numbers from 0 to `n - 1`.
+
+    >>> Discrete(2).shape
+    ()
+    """
+
+    n: int
+    shape = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """Arrays of floats between two bounds.
+
+    >>> for_environment(np.array([[0.5, -3.0]]), Box(-1, 1, (2,))).tolist()
+    [[0.5, -1.0]]
+    """
+
+    low: Any
+    high: Any
+    shape: tuple[int, ...]
+    dtype = np.dtype(np.float32)
+
+
+def is_a(space: Any, *kinds: str) -> bool:
+    return any(base.__name__ in kinds for base in type(space).__mro__)
+
+
+def for_environment(actions: Any, space: Any) -> Any:
+    """A distribution's points as a space's actions: a Gaussian has no bounds, and categories start at 0."""
+    if is_a(space, "Box"):
+        return actions.clip(space.low, space.high).astype(space.dtype)
+    return actions + getattr(space, "start", 0)
