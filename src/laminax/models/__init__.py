@@ -1,5 +1,6 @@
 """Architectures: functions that return combinators."""
 
+from laminax.models.atari_cnn import AtariCnn
 from laminax.models.bert import BERT
 from laminax.models.bert_heads import (
     BERTClassifierHead,
@@ -28,6 +29,7 @@ from laminax.models.pretrained import (
 )
 from laminax.models.reformer import ReformerLM
 from laminax.models.resnet import Resnet50, WideResnet
+from laminax.models.rl import Policy, PolicyAndValue, Quality, Value
 from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM
 
@@ -37,6 +39,7 @@ __all__ = [
     "GRULM",
     "MLP",
     "RNNLM",
+    "AtariCnn",
     "BERTClassifierHead",
     "BERTEmbeddingHead",
     "BERTMLMHead",
@@ -51,14 +54,18 @@ __all__ = [
     "GPT2Tokenizer",
     "GatedMLPLM",
     "LSTMSeq2SeqAttn",
+    "Policy",
+    "PolicyAndValue",
     "PositionLookupTransformerLM",
     "Pretrained",
+    "Quality",
     "ReformerLM",
     "Resnet50",
     "Transformer",
     "TransformerDecoder",
     "TransformerEncoder",
     "TransformerLM",
+    "Value",
     "WideResnet",
     "from_pretrained",
     "pretrained_tokenizer",
