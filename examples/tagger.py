@@ -13,7 +13,7 @@ from laminax import layers as tl
 from laminax.data.tables import read_conll
 from laminax.supervised import Loop, TrainTask
 
-PADDING, UNKNOWN, LENGTH = 0, 1, 40
+PADDING, UNKNOWN, LENGTH = 0, 1, 24
 
 
 def Tagger(vocab_size, n_tags):

@@ -35,8 +35,13 @@ def train(config, folder, *arguments):
     return [line for line in lines if line["split"] == "eval"][-1]
 
 
-def test_the_digit_reader_is_far_above_chance_after_a_few_steps(run, shared_data):
-    assert float(run("digits.py", shared_data / "mnist", "--steps", 12)["accuracy on held-out digits"]) > 0.5
+def test_the_digit_reader_tells_two_marks_apart(run, tmp_path):
+    labels = np.arange(80, dtype=np.uint8) % 2
+    images = np.stack([np.eye(10), np.eye(10)[::-1]]).astype(np.uint8)[labels] * 255
+    for name, array in [("images-idx3", images), ("labels-idx1", labels)]:
+        header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+        (tmp_path / f"marks-{name}-ubyte").write_bytes(header + array.tobytes())
+    assert run("digits.py", tmp_path, "--steps", 10)["accuracy on held-out digits"] == "1.000"
 
 
 @pytest.mark.slow

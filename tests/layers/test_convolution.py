@@ -13,7 +13,6 @@ from tests.layers.contract_cases import floats
 from tests.layers.running import KEY, after_ragged_prompts, initialised, run
 
 NONE = (0, 0), (0, 0)
-NARROW_AND_WIDE = pytest.mark.parametrize("n_channels", [2, 60], ids=["as patches", "by XLA"])
 
 
 def windows(x, shape, strides, widths, fill=0):
@@ -26,17 +25,17 @@ def convolved(x, kernel, strides=(1, 1), widths=NONE):
     return np.einsum("brciyx,yxio->brco", windows(x, kernel.shape[:2], strides, widths), kernel)
 
 
-@NARROW_AND_WIDE
 @pytest.mark.parametrize(
-    ("strides", "padding", "widths"),
+    ("size", "strides", "padding", "widths"),
     [
-        ((2, 1), "VALID", NONE),
-        ((2, 3), "SAME", ((0, 1), (0, 1))),
-        ((1, 1), [(2, 0), (1, 1)], ((2, 0), (1, 1))),
+        ((3, 2), (2, 1), "VALID", NONE),
+        ((3, 2), (2, 3), "SAME", ((0, 1), (0, 1))),
+        ((3, 2), (1, 1), [(2, 0), (1, 1)], ((2, 0), (1, 1))),
+        ((1, 1), (2, 3), "SAME", NONE),
     ],
 )
-def test_a_convolution_sums_over_each_window(n_channels, strides, padding, widths):
-    x, layer = floats(2, 6, 7, n_channels), tl.Conv(4, (3, 2), strides, padding, use_bias=False)
+def test_a_convolution_sums_over_each_window(size, strides, padding, widths):
+    x, layer = floats(2, 6, 7, 3), tl.Conv(4, size, strides, padding, use_bias=False)
     np.testing.assert_allclose(run(layer, x), convolved(x, layer.weights, strides, widths), atol=1e-5)
 
 
@@ -50,12 +49,11 @@ def test_channels_may_come_first():
     np.testing.assert_allclose(y.transpose(0, 2, 3, 1), expected, atol=1e-5)
 
 
-@NARROW_AND_WIDE
-def test_the_bfloat16_policy_rounds_operands_forward_and_backward(n_channels):
+def test_the_bfloat16_policy_rounds_operands_forward_and_backward():
     def rounded(array):
         return np.asarray(array).astype(jnp.bfloat16).astype(np.float32)
 
-    x, grad = floats(2, 5, 5, n_channels), floats(2, 3, 3, 4)
+    x, grad = floats(2, 5, 5, 6), floats(2, 3, 3, 4)
     layer = initialised(tl.Conv(4, (3, 3), use_bias=False), x)
 
     @jax.jit

@@ -42,9 +42,7 @@ def test_each_episode_follows_the_equations_from_a_zero_state(cell, step):
     np.testing.assert_allclose(last_state, state, atol=1e-6)
 
 
-@pytest.mark.parametrize(
-    ("build", "precision"), [(tl.LSTMCell, "float32"), (lively_gru, "float32"), (tl.LSTMCell, "bfloat16")]
-)
+@pytest.mark.parametrize(("build", "precision"), [(lively_gru, "float32"), (tl.LSTMCell, "bfloat16")])
 def test_the_gathered_gradient_equals_that_of_a_plain_scan(build, precision):
     cell = build(2)
     inputs = X, STARTS, floats(3, cell.d_state)

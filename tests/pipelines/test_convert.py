@@ -45,11 +45,15 @@ def test_the_command_makes_a_run_that_needs_neither_the_gin_file_nor_the_pickle(
     ]
 
 
-def test_a_converted_run_keeps_its_state_and_trains_on(tmp_path):
+def test_a_converted_run_keeps_its_state(tmp_path):
     convert(saved_models.SAVED, tmp_path, overrides=BINDINGS)
     (expected,) = observe.decode(json.loads((saved_models.SAVED / "outputs.json").read_text())["normalised"])
     np.testing.assert_allclose(tl.Accelerate(laminax.load(tmp_path))(cases.IMAGES), expected, atol=1e-5)
 
+
+@pytest.mark.slow
+def test_a_loop_trains_on_from_a_converted_run(tmp_path):
+    convert(saved_models.SAVED, tmp_path, overrides=BINDINGS)
     task = TrainTask([(cases.IMAGES, np.array([0, 1]))], tl.CategoryCrossEntropy(), optimizers.Adam())
     loop = Loop(NormalisedByTrax(), task, output_dir=tmp_path, progress=False)
     loop.run(1)

@@ -19,8 +19,6 @@ from laminax.layers.windows import Padding, checked_window, per_axis, with_one_b
 from laminax.shapes import ShapeDtype
 
 _IMAGES, _SEQUENCES = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
-# On a CPU, copying out each patch for one matrix product beats XLA's convolution while patches are small.
-_LARGEST_PATCH, _MOST_CELLS = 320, 25
 
 
 @configurable
@@ -63,20 +61,20 @@ class Conv(Affine):
         self.weights = self.draw_weights(kernel_shape, bias_shape if self._filters > 1 else ())
 
     def forward(self, x: jax.Array) -> jax.Array:
-        is_batched_twice = x.ndim > len(self._axes[0])
         x, batch_shape = with_one_batch_axis(x, len(self._window.shape))
         _require_channels(self.kernel.shape[self._axes[1].index("I")], self._n_channels(x))
         dtype = jnp.result_type(x, self.kernel)
         y = self.add_bias(self._convolve(x.astype(dtype), self.kernel.astype(dtype)))
-        return y.reshape(*batch_shape, *y.shape[1:]) if is_batched_twice else y
+        return y.reshape(*batch_shape, *y.shape[1:]) if len(batch_shape) > 1 else y
 
     def _n_channels(self, x: Any) -> int:
         return x.shape[self._axes[0].index("C") - len(self._axes[0])]
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        if self._prefers_patches(x.shape[-1]):
-            patches = jnp.concatenate(self._window.cells(self._window.pad(x)), axis=-1)
-            return precision.matmul(patches, kernel.reshape(-1, self._filters))
+        if math.prod(self._window.shape) == 1 and self._axes in (_IMAGES, _SEQUENCES):
+            # XLA's gradient of such a convolution is several times slower on a CPU than that of a product.
+            (pixels,) = self._window.cells(self._window.pad(x))
+            return precision.matmul(pixels, kernel.reshape(-1, self._filters))
         sizes = [x.shape[self._axes[0].index(axis)] for axis in self._axes[1] if axis not in "IO"]
         convolve = functools.partial(
             jax.lax.conv_general_dilated,
@@ -85,11 +83,6 @@ class Conv(Affine):
             dimension_numbers=self._axes,
         )
         return _in_policy_precision(convolve, x, kernel)
-
-    def _prefers_patches(self, n_channels: int) -> bool:
-        n_cells = math.prod(self._window.shape)
-        is_small = n_cells == 1 or (n_cells <= _MOST_CELLS and n_cells * n_channels <= _LARGEST_PATCH)
-        return is_small and self._axes in (_IMAGES, _SEQUENCES) and jax.default_backend() == "cpu"
 
 
 @configurable

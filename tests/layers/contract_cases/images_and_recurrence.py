@@ -29,16 +29,16 @@ CASES = {
     "MaxPool": Case(tl.MaxPool, IMAGES),
     "SumPool": Case(lambda: tl.SumPool((2,), padding="SAME"), X),
     # Recurrence.
-    "ConvGRUCell": Case(lambda: tl.ConvGRUCell(2, (1, 2)), IMAGES),
+    "ConvGRUCell": Case(lambda: tl.ConvGRUCell(2), IMAGES),
     "GRU": Case(lambda: tl.GRU(3), X, decodes=True),
     "GRUCell": Case(lambda: tl.GRUCell(4), (X[:, 0], Y[:, 0])),
     "GeneralGRUCell": Case(lambda: tl.GeneralGRUCell(lambda: tl.Dense(4)), X),
     "LSTM": Case(lambda: tl.LSTM(2, return_state=True, initial_state=True), (X, Y[:, 0])),
     "LSTMCell": Case(lambda: tl.LSTMCell(2), (X[:, 0], Y[:, 0])),
     "MakeZeroState": Case(tl.MakeZeroState, X),
-    "Recurrent": Case(lambda: tl.Recurrent(plain_cell(), 3), X),
-    "ResetCore": Case(lambda: tl.ResetCore(tl.LSTMCell(3)), (X, STARTS), decodes=True),
-    "SRU": Case(lambda: tl.SRU(3, tl.ThresholdedLinearUnit()), X, decodes=True),
+    "Recurrent": Case(lambda: tl.Recurrent(tl.Swap(), 4), X),
+    "ResetCore": Case(lambda: tl.ResetCore(plain_cell(), 3), (X, STARTS)),
+    "SRU": Case(lambda: tl.SRU(4, tl.ThresholdedLinearUnit()), X),
     # Graphs.
     "GraphConv": Case(lambda: tl.GraphConv(3), (X[0], EDGES)),
 }

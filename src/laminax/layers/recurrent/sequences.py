@@ -103,8 +103,27 @@ class _GatedScan(Combinator):
         return "Scan"
 
 
+class _OfOneKindOfCell(Recurrent):
+    """`Recurrent`, with a cell that it makes itself."""
+
+    _cell_class: Any
+
+    def __init__(
+        self,
+        n_units: int,
+        mode: str = "train",
+        return_state: bool = False,
+        initial_state: bool = False,
+        name: str | None = None,
+    ) -> None:
+        cell = self._cell_class(n_units, name="cell")
+        name = name or f"{self._kind}_{n_units}"
+        super().__init__(cell, None, mode, return_state, initial_state, False, name)
+        self._sublayers_to_print = []
+
+
 @configurable
-class LSTM(Recurrent):
+class LSTM(_OfOneKindOfCell):
     """An `LSTMCell` along `[batch, length, width]`, of any width. See `Recurrent` for the options.
 
     >>> from laminax.shapes import ShapeDtype
@@ -112,21 +131,11 @@ class LSTM(Recurrent):
     (ShapeDtype((2, 5, 8), float32), ShapeDtype((2, 16), float32))
     """
 
-    def __init__(
-        self,
-        n_units: int,
-        mode: str = "train",
-        return_state: bool = False,
-        initial_state: bool = False,
-        name: str | None = None,
-    ) -> None:
-        cell = LSTMCell(n_units, name="cell")
-        super().__init__(cell, None, mode, return_state, initial_state, False, name or f"LSTM_{n_units}")
-        self._sublayers_to_print = []
+    _cell_class = LSTMCell
 
 
 @configurable
-class GRU(Recurrent):
+class GRU(_OfOneKindOfCell):
     """A `GRUCell` along `[batch, length, width]`, of any width. See `Recurrent` for the options.
 
     >>> from laminax.shapes import ShapeDtype
@@ -134,17 +143,7 @@ class GRU(Recurrent):
     ShapeDtype((2, 5, 8), float32)
     """
 
-    def __init__(
-        self,
-        n_units: int,
-        mode: str = "train",
-        return_state: bool = False,
-        initial_state: bool = False,
-        name: str | None = None,
-    ) -> None:
-        cell = GRUCell(n_units, name="cell")
-        super().__init__(cell, None, mode, return_state, initial_state, False, name or f"GRU_{n_units}")
-        self._sublayers_to_print = []
+    _cell_class = GRUCell
 
 
 @configurable
