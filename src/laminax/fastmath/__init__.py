@@ -119,5 +119,5 @@ def tree_unflatten(flat: list[Any], tree: Tree) -> tuple[Tree, list[Any]]:
     >>> tree_unflatten([1, 2, 3], ("a", ["b"]))
     ((1, [2]), [3])
     """
-    structure = jax.tree.structure(tree, is_leaf=lambda leaf: leaf is None)
+    structure: Any = jax.tree.structure(tree, is_leaf=lambda leaf: leaf is None)
     return structure.unflatten(flat[: structure.num_leaves]), flat[structure.num_leaves :]

@@ -1,11 +1,15 @@
 """Random keys and draws."""
 
+from typing import Any, TypeAlias
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.random import bernoulli, fold_in, normal, randint, split, uniform
 
 __all__ = ["bernoulli", "fold_in", "get_prng", "normal", "randint", "split", "uniform"]
+
+Key: TypeAlias = Any  # JAX's typed keys, or their integers in an array of JAX's or NumPy's.
 
 _GOLDEN_RATIO = 0x9E3779B9
 
@@ -15,23 +19,23 @@ def get_prng(seed: int) -> jax.Array:
     return jax.random.PRNGKey(seed)
 
 
-def raw_key(key: jax.Array) -> jax.Array:
+def raw_key(key: Key) -> Key:
     """The integers of a key of either of JAX's kinds."""
     return jax.random.key_data(key) if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else key
 
 
-def scramble(bits: jax.Array) -> jax.Array:
+def scramble(bits: Any) -> Any:
     """MurmurHash3's finaliser: a bijection of uint32 in which each input bit flips half the output."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
 
 
-def derive(key: jax.Array, number: int | jax.Array) -> jax.Array:
+def derive(key: Key, number: int | jax.Array) -> jax.Array:
     """A new key for each number, like `fold_in` but with no Threefry loop to compile and run."""
     key = raw_key(key)
     if not isinstance(key, jax.core.Tracer):
-        key = np.asarray(key)  # type: ignore[assignment]  # NumPy has nothing to compile.
+        key = np.asarray(key)  # NumPy has nothing to compile.
     salt = np.uint32(number % 2**32) if isinstance(number, int) else number.astype(np.uint32)
     lanes = np.arange(1, key.size + 1, dtype=np.uint32) * np.uint32(_GOLDEN_RATIO)
     mixed = scramble(key + scramble(lanes + salt))

@@ -54,8 +54,8 @@ class BaseLoop(abc.ABC):
             it and it.removeprefix("metrics/") for it in (checkpoint_low_metric, checkpoint_high_metric)
         )
         self._ranked_by = [name for name in (lowest, highest) if name]
-        self._store = self.folder and CheckpointStore(
-            self.folder.path, n_checkpoints_to_keep, lowest, highest
+        self._store = (
+            CheckpointStore(self.folder.path, n_checkpoints_to_keep, lowest, highest) if self.folder else None
         )
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0

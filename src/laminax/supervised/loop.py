@@ -277,12 +277,13 @@ class Loop(BaseLoop):
             logger.info("Starting at step 0 from the weights in %s.", self.folder.path / TRAX_FILE)
 
 
-def seed_everything(seed: int | None) -> jax.Array:
+def seed_everything(seed: int | None) -> random.Key:
+    """The key of a seed. A seed that is given also seeds `random` and NumPy."""
     if seed is not None:
         check_count("Loop", "random_seed", seed, least=0)
         python_random.seed(seed)
         np.random.seed(seed % 2**32)
-    return np.array(divmod(seed or 0, 2**32), np.uint32)  # type: ignore[return-value]
+    return np.array(divmod(seed or 0, 2**32), np.uint32)
 
 
 def _check_arguments(

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from laminax import shapes
 from laminax.errors import LayerError
+from laminax.fastmath.random import Key
 from laminax.layers import Branch, Layer, Serial, Totals
 from laminax.layers.base import id_checks
 from laminax.layers.base.by_path import Named, call_by_path
@@ -25,7 +27,7 @@ class Objective:
         counters, self._finishes = zip(*map(counting, measures), strict=True)
         self.layer = Serial(model, Branch(*counters, name="loss"))
 
-    def init(self, batch: Batch, key: jax.Array, uses_all: bool = False) -> None:
+    def init(self, batch: Batch, key: Key, uses_all: bool = False) -> None:
         """Gives the measures their weights, once it is clear that they fit the model and the batch."""
         n_left = len(batch) - self._model.n_in + self._model.n_out
         for measure in self._measures:
@@ -40,7 +42,7 @@ class Objective:
         self.layer.init(shapes.signature(batch), key)
 
     def __call__(
-        self, batch: Batch, weights: Named, state: Named, key: jax.Array, **options: Any
+        self, batch: Batch, weights: Named, state: Named, key: Key, **options: Any
     ) -> tuple[list[Totals], Named, list[id_checks.IdRange]]:
         """Each measure's totals, the new layer state, and the ranges of ids for the host to check."""
         with id_checks.collecting() as id_ranges:
@@ -55,8 +57,8 @@ class Objective:
 
     def check_ids(self, batch: Batch) -> None:
         """Refuses an id or a class that is out of range. XLA drops the rest, so this compiles quickly."""
-        layer, key = self.layer, jax.random.PRNGKey(0)
-        ranges_of = jax.jit(lambda *arguments: self(*arguments, key)[2])
+        layer, key = self.layer, np.zeros(2, np.uint32)
+        ranges_of = jax.jit(lambda batch, weights, state: self(batch, weights, state, key)[2])
         id_checks.raise_if_outside(ranges_of(batch, layer.named_weights(), layer.named_state()))
 
 

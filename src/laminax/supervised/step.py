@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from laminax import trees
 from laminax.fastmath import random
@@ -145,7 +144,7 @@ class TrainStep:
         shapes = jax.eval_shape(lambda: of_part(layer_state, first, key, is_whole=False)[0])
         zeros = jax.tree.map(lambda it: jnp.zeros(it.shape, jnp.promote_types(it.dtype, jnp.float32)), shapes)
         carry, id_ranges = jax.lax.scan(
-            accumulate, (zeros, layer_state), (np.arange(count_rows(parts)), parts)
+            accumulate, (zeros, layer_state), (jnp.arange(count_rows(parts)), parts)
         )
         if count_rows(rest):
             carry, more_ranges = accumulate(carry, (jnp.asarray(count_rows(parts)), rest))

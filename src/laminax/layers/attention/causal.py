@@ -50,7 +50,7 @@ class DotProductCausalAttention(Layer):
         cursor.require_room(capacity, "max_inference_length")
         keys, values = (_written(held, part, cursor) for held, part in zip(cache, new, strict=True))
         if cursor.is_first:  # The rest of the cache is empty, so there is no need to score it.
-            return merge_heads(attend_causally(queries, *new)), (keys, values)
+            return merge_heads(attend_causally(queries, new[0], new[1])), (keys, values)
         return merge_heads(_attend_to_cache(queries, keys, values, cursor.positions)), (keys, values)
 
     def _heads(self, inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:

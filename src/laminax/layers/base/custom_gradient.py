@@ -67,7 +67,10 @@ def _fitted(grads: Tree, values: Tree, noun: str) -> Tree:
             f"must return from backward a gradient for each of its {noun}, {shapes.describe(values)}; "
             f"got {shapes.describe(grads)}."
         )
-    return structure.unflatten(
-        grad if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else None
-        for grad, leaf in zip(given, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        [
+            grad if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact) else None
+            for grad, leaf in zip(given, leaves, strict=True)
+        ],
     )

@@ -138,7 +138,7 @@ def by_path(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> dict[str, 
 def from_paths(node: Node, like: Tree, kind: Kind, named: dict[str, jax.Array]) -> Tree:
     """A layer's own values, with each leaf that `named` holds in place of the one in `like`."""
     leaves, structure = jax.tree.flatten(like)
-    return structure.unflatten(map(named.get, leaf_paths(node, like, kind), leaves))
+    return jax.tree.unflatten(structure, map(named.get, leaf_paths(node, like, kind), leaves))
 
 
 def assign(root: Layer, kind: Kind, named: dict[str, jax.Array]) -> None:
