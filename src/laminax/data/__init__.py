@@ -7,6 +7,7 @@ from laminax.data.bpe import train_bpe
 from laminax.data.buffers import Prefetch, Shuffle, shuffle
 from laminax.data.combinators import Parallel, Serial
 from laminax.data.feeds import Inputs, batcher, make_inputs
+from laminax.data.images import idx_inputs, read_idx
 from laminax.data.sources import Examples
 from laminax.data.text import text_inputs
 from laminax.data.tf_sources import TFDS, TFData
@@ -57,10 +58,12 @@ __all__ = [
     "batcher",
     "bucket_by_length",
     "detokenize",
+    "idx_inputs",
     "inputs",
     "make_inputs",
     "mask_random_tokens",
     "parallel_text_inputs",
+    "read_idx",
     "shuffle",
     "text_inputs",
     "tokenize",
