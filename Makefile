@@ -6,7 +6,7 @@ PEER_VENV ?= .venv-peers
 PEER_BASE_PYTHON ?= python3
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-peers lint bench
+.PHONY: demo test test-slow test-peers lint docs bench
 
 demo: $(VENV)/.base
 	$(BIN)/laminax train lm_small --output-dir runs/demo
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
 bench: $(VENV)/.bench $(PEER_VENV)/.peers
 	PEER_PYTHON=$(abspath $(PEER_VENV))/bin/python $(BIN)/python -m benchmarks $(ONLY)
 
@@ -35,7 +38,7 @@ $(VENV)/.base: pyproject.toml
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@

@@ -19,6 +19,8 @@ from laminax.supervised.callbacks.routine import Routine
 from laminax.supervised.history import History
 from laminax.supervised.run_folder import RunFolder
 
+__all__ = ["BaseLoop"]
+
 logger = logging.getLogger("laminax")
 
 # A test of the step, or a number of steps: then the first step and every multiple count.

@@ -12,8 +12,6 @@ from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement
 from laminax.supervised.tasks import EvalTask
 
-__all__ = ["Evaluator"]
-
 
 class Evaluator:
     """Computes a task's metrics with the weights that the model holds at each call.

@@ -13,8 +13,6 @@ import filelock
 from laminax.checkpoints.failures import reading, writing
 from laminax.errors import CheckpointError
 
-__all__ = ["RunFolder"]
-
 Line = dict[str, Any]
 
 

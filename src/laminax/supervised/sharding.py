@@ -13,7 +13,7 @@ from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.trees import Tree
 
-__all__ = ["Placement", "fully_sharded", "tensor_parallel"]
+__all__ = ["fully_sharded", "tensor_parallel"]
 
 Axes: TypeAlias = Sequence[str | None]
 # From a weight's path and shape, and the mesh's sizes, to the mesh axis that splits each of its axes.

@@ -11,8 +11,6 @@ from laminax.layers.base.by_path import Named
 from laminax.supervised.sharding import Placement
 from laminax.trees import Tree
 
-__all__ = ["TaskState", "TrainState"]
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

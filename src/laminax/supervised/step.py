@@ -22,8 +22,6 @@ from laminax.supervised.objective import Objective, count_rows
 from laminax.supervised.state import TaskState, TrainState
 from laminax.trees import Tree
 
-__all__ = ["Report", "TrainStep"]
-
 
 class Report(NamedTuple):
     """What a step tells the host."""

@@ -1,0 +1,43 @@
+site_name: laminax
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_options: { warn_missing_types: false }
+            merge_init_into_class: true
+            show_root_heading: true
+            show_source: false
+nav:
+  - index.md
+  - layers.md
+  - architectures.md
+  - data.md
+  - optimizers.md
+  - training.md
+  - gin.md
+  - devices.md
+  - bert.md
+  - pretrained.md
+  - decoding.md
+  - rl.md
+  - from-trax.md
+  - files.md
+  - checkpoints.md
+  - performance.md
+  - architecture.md
+  - contributing.md
+  - API reference:
+      - reference/layers.md
+      - reference/models.md
+      - reference/supervised.md
+      - reference/optimizers.md
+      - reference/data.md
+      - reference/rl.md
+      - reference/tools.md
