@@ -75,18 +75,18 @@ def test_an_unknown_kind_of_position_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "chunks", [{}, {"ff_chunk_size": 4, "attention_chunk_size": 1}], ids=["whole", "chunks"]
-)
-def test_a_reformers_gradient_is_the_ordinary_one(chunks):
-    def gradient(keep_activations):
-        model = reformer(
-            n_layers=2, attention_type=[HASHED, LOCAL], keep_activations=keep_activations, **chunks
-        )
-        weights, state = model.init(shapes.signature(TOKENS), KEY)
-        return jax.jit(jax.grad(lambda it: (model.pure_fn(TOKENS, it, state, KEY)[0] ** 2).mean()))(weights)
+def test_a_reformers_gradient_is_the_ordinary_one_with_hashing_chunks_and_dropout():
+    tokens = np.random.default_rng(0).integers(0, 7, (2, 64), dtype=np.int32)
+    options = {"attention_type": [HASHED, LOCAL], "ff_chunk_size": 32, "attention_chunk_size": 1}
 
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), gradient(False), gradient(True))
+    def gradient(keep_activations):
+        model = models.ReformerLM(
+            7, 32, 64, 16, 16, 2, 2, 0.1, 64, keep_activations=keep_activations, **options
+        )
+        weights, state = model.init(shapes.signature(tokens), KEY)
+        return jax.jit(jax.grad(lambda it: (model.pure_fn(tokens, it, state, KEY)[0] ** 2).mean()))(weights)
+
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), gradient(False), gradient(True))
 
 
 @pytest.mark.slow
