@@ -12,7 +12,7 @@ from laminax import shapes
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.attention.positions import RotaryPositionalEncoding
+from laminax.layers.attention.positions import turned
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.core import Dropout
@@ -153,4 +153,4 @@ class Rotate(PositionReader):
     def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         if x.shape[-1] % 2:
             raise LayerError(f"turns pairs of features, so it needs an even width; got {x.shape[-1]}.")
-        return RotaryPositionalEncoding(x.shape[-1], base=10000.0)._turn(x, positions)
+        return turned(x, positions, x.shape[-1])

@@ -133,18 +133,19 @@ class RotaryPositionalEncoding(Layer):
         self._d_head, self._base, self._mode = d_head, base, mode
 
     def forward(self, x: jax.Array) -> jax.Array:
-        return self._turn(x, jnp.arange(x.shape[1])[None])
+        return turned(x, jnp.arange(x.shape[1])[None], self._d_head, self._base)
 
     def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
         return ()
 
     def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[jax.Array, tuple[()]]:
-        return self._turn(x, cursor.positions), cache
+        return turned(x, cursor.positions, self._d_head, self._base), cache
 
-    def _turn(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        if x.shape[-1] % self._d_head:
-            raise LayerError(f"cannot split a width of {x.shape[-1]} into heads of {self._d_head}.")
-        angles = positions[..., None, None] * self._base ** (-np.arange(0, self._d_head, 2) / self._d_head)
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
-        first, second = jnp.split(x.reshape(*x.shape[:-1], -1, self._d_head), 2, axis=-1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).reshape(x.shape)
+
+def turned(x: jax.Array, positions: jax.Array, d_head: int, base: float = 10000.0) -> jax.Array:
+    if x.shape[-1] % d_head:
+        raise LayerError(f"cannot split a width of {x.shape[-1]} into heads of {d_head}.")
+    angles = positions[..., None, None] * base ** (-np.arange(0, d_head, 2) / d_head)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    first, second = jnp.split(x.reshape(*x.shape[:-1], -1, d_head), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).reshape(x.shape)
