@@ -69,7 +69,6 @@ def reformer(*attention_types, **settings):
 
 
 QUICK = {
-    "RNNLM": lambda: models.RNNLM(V, 4, n_layers=1),
     "TransformerLM": lambda: models.TransformerLM(V, n_layers=1, remat=True, **TINY),
     "Transformer": lambda: models.Transformer(V, n_encoder_layers=0, n_decoder_layers=1, **TINY),
 }
@@ -83,6 +82,7 @@ SLOW = {
     "TransformerDecoder": lambda: tl.Serial(models.TransformerDecoder(V, n_layers=1, **TINY), tl.Dense(V)),
     "GPT2": lambda: models.GPT2(V, n_layers=1, **TINY),
     "GPT2 with a shift": lambda: models.GPT2(V, n_layers=1, eos_id=4, shift=True, **TINY),
+    "RNNLM": lambda: models.RNNLM(V, 4, n_layers=1),
     "GRULM": lambda: models.GRULM(V, 4, n_layers=2),
     "LSTMSeq2SeqAttn": lambda: models.LSTMSeq2SeqAttn(V, V, 4, 1, 1, 2),
     "ReformerLM": lambda: reformer(tl.SelfAttention, tl.CausalAttention),

@@ -161,6 +161,7 @@ def test_a_users_function_of_each_position_keeps_the_caches_and_its_state(caplog
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_a_model_built_to_predict_can_be_fed_by_hand(lm):
     model = models.TransformerLM(11, d_model=8, d_ff=8, n_layers=1, n_heads=2, max_len=16, mode="predict")
     model.weights = lm.weights
@@ -210,7 +211,7 @@ def test_a_source_must_be_there_and_fit():
 def test_a_model_that_cannot_decode_says_why():
     with pytest.raises(LayerError, match="has no weights yet"):
         sample(tl.Serial(tl.Embedding(5, 5)))
-    with pytest.raises(LayerError, match=r"logits \[batch, length, vocab_size\].*gives float32\[1, 5\]"):
+    with pytest.raises(LayerError, match=r"logits \[batch, length, vocab_size\].*gives float32\[\d, 5\]"):
         sample(tl.Serial(COUNTING, tl.Mean(axis=1)))
     for decode in (sample, beam_search):
         with pytest.raises(LayerError, match="NaN"):

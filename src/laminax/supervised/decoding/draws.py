@@ -39,9 +39,8 @@ class Sampler(NamedTuple):
             seed = np.random.randint(2**31 - 1)  # So `np.random.seed` repeats a program, as with Trax.
         require_count("seed", seed, least=0)
         key = np.random.SeedSequence(int(seed)).generate_state(2)
-        return cls(
-            np.float32(temperature), np.int32(min(top_k or _NO_TOP_K, _NO_TOP_K)), np.float32(top_p or 1), key
-        )
+        most = np.int32(min(top_k or _NO_TOP_K, _NO_TOP_K))
+        return jax.device_put(cls(np.float32(temperature), most, np.float32(top_p or 1), key))
 
     def draw(self, logits: jax.Array, step: jax.Array) -> jax.Array:
         """One id for each row of `[batch, vocab_size]`."""

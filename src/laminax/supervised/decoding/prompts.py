@@ -86,7 +86,7 @@ class Prompts:
         """All but the last token of each row, padded; how many those are; and the last tokens."""
         rows = [np.insert(row, 0, self.start_id) for row in self.rows] if self.traits.shifts else self.rows
         lengths = np.array([len(row) - 1 for row in rows], np.int32)
-        width = rounded_up(lengths.max(), capacity) if lengths.any() else 1
+        width = rounded_up(int(lengths.max()), capacity) if lengths.any() else 1
         return padded([row[:-1] for row in rows], width), lengths, np.array([row[-1] for row in rows])
 
 

@@ -133,9 +133,10 @@ class _Job:
                     given, progress, self.sampler, self.end_id, stop, capacity=capacity
                 )
                 require_numbers(progress.saw_nan)
-                drawn.append(np.asarray(tokens)[:, : int(progress.n_drawn) - n_drawn].copy())
-                n_drawn, has_ended = int(progress.n_drawn), np.array(progress.has_ended)
-                yield drawn[-1].copy()
+                n_new, has_ended = int(progress.n_drawn) - n_drawn, np.array(progress.has_ended)
+                drawn.append(np.asarray(tokens)[:, :n_new].copy())
+                n_drawn += n_new
+                yield drawn[-1].copy()  # The caller may write to it.
             prompts = prompts.extended(np.hstack(drawn))
 
     def _capacity(self, prompts: Prompts, n_left: int) -> int:

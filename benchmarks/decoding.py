@@ -1,0 +1,92 @@
+"""Greedy decoding at batch size 1, beside `transformers`: `python -m benchmarks.decoding [JOB]...`.
+
+Both sides get random weights of the same shapes, in float32, and a prompt of 8 tokens. Times are for one new
+token, with the prompt's pass shared out among them.
+"""
+
+import sys
+from collections.abc import Callable
+
+from benchmarks.harness import Contender, machine, race, report
+
+PROMPT = [[5, 6, 7, 8, 9, 10, 11, 12]]
+N_POSITIONS = 1024
+SMALL = {"vocab_size": 256, "d_model": 256, "n_layers": 4, "n_heads": 4}
+GPT2 = {"vocab_size": 50257, "d_model": 768, "n_layers": 12, "n_heads": 12}
+
+
+def with_laminax(n_tokens: int, streams: bool = False, **sizes: int) -> Callable[[], int]:
+    import laminax
+
+    laminax.tune_cpu()
+    import jax
+    import numpy as np
+
+    from laminax import models, shapes
+    from laminax.supervised import decoding
+
+    if sizes == GPT2:
+        model = models.GPT2(**sizes)
+    else:
+        model = models.TransformerLM(**sizes, d_ff=4 * sizes["d_model"], max_len=N_POSITIONS)
+    layout, _ = model.weights_and_state_signature(shapes.ShapeDtype((1, 1), np.int32))
+    generator = np.random.default_rng(0)
+    model.weights = jax.tree.map(lambda it: 0.02 * generator.standard_normal(it.shape, np.float32), layout)
+    settings = {"temperature": 0, "max_length": n_tokens}
+    if streams:
+        return lambda: len(list(decoding.autoregressive_sample_stream(model, PROMPT, **settings)))
+    return lambda: decoding.autoregressive_sample(model, PROMPT, eos_id=None, **settings).shape[1]
+
+
+def with_transformers(
+    n_tokens: int, vocab_size: int, d_model: int, n_layers: int, n_heads: int
+) -> Callable[[], int]:
+    import torch
+    import transformers
+
+    sizes = {"n_positions": N_POSITIONS, "n_embd": d_model, "n_layer": n_layers, "n_head": n_heads}
+    # The fused kernel is its fastest way to GPT-2's activation.
+    activation = "gelu_pytorch_tanh" if vocab_size == GPT2["vocab_size"] else "relu"
+    config = transformers.GPT2Config(
+        vocab_size=vocab_size, **sizes, activation_function=activation, bos_token_id=None, eos_token_id=None
+    )
+    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor(PROMPT)
+
+    @torch.inference_mode()
+    def generate() -> int:
+        mask = torch.ones_like(prompt)
+        tokens = model.generate(prompt, attention_mask=mask, do_sample=False, max_new_tokens=n_tokens)
+        return tokens.shape[1] - prompt.shape[1]
+
+    return generate
+
+
+def beside_transformers(title: str, settings: dict[str, int], n_rounds: int) -> None:
+    contenders = [
+        Contender("laminax", with_laminax, settings),
+        Contender("transformers", with_transformers, settings, needs_torch=True),
+    ]
+    report(f"{title}, {settings['n_tokens']} new tokens", race(contenders, n_rounds))
+
+
+def by_length() -> None:
+    """Attention reads every earlier position, so the time for a token should grow in a line."""
+    contenders = [
+        *(Contender(f"{n} new tokens", with_laminax, SMALL | {"n_tokens": n}) for n in (120, 504, 1016)),
+        Contender("120, streamed", with_laminax, SMALL | {"n_tokens": 120, "streams": True}),
+    ]
+    report("The small language model, by length", race(contenders, n_rounds=3))
+
+
+JOBS = {
+    "small": lambda: beside_transformers("The small language model", SMALL | {"n_tokens": 120}, n_rounds=7),
+    "gpt2": lambda: beside_transformers("GPT-2", GPT2 | {"n_tokens": 50}, n_rounds=5),
+    "lengths": by_length,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - JOBS.keys():
+        raise SystemExit(f"There is no job {', '.join(unknown)}. Choose from: {', '.join(JOBS)}.")
+    print(machine())
+    for job in sys.argv[1:] or JOBS:
+        JOBS[job]()
