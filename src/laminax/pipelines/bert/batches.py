@@ -1,8 +1,8 @@
-"""Labelled texts as batches of a few padded lengths, in an order that can be resumed."""
+"""Labelled texts as batches of very few shapes, in an order that can be resumed."""
 
+import abc
 import functools
 import logging
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,15 +12,14 @@ from laminax.config import bindings, configurable
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
 from laminax.errors import ConfigError
-from laminax.models.pretrained import BERTTokenizer, Encoding
-from laminax.pipelines.bert.entities import Scheme, Word, words_in
+from laminax.models.pretrained import BERTTokenizer
+from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
-from laminax.pipelines.bert.texts import Columns, RowEncoder, windows
+from laminax.pipelines.bert.packing import tightest_layout
+from laminax.pipelines.bert.texts import Columns
 from laminax.supervised.trainer_lib import KEY
 
 _MOST_SHAPES = 4
-# In running text the tokenizer cuts "U.S." into four words, so the later parts need to learn a tag too.
-_LATER_PART_WEIGHT = 0.25
 
 
 def padded_lengths(lengths: Sequence[int], tokens_a_shape: float) -> list[int]:
@@ -41,29 +40,24 @@ def padded_lengths(lengths: Sequence[int], tokens_a_shape: float) -> list[int]:
     return choices[-1]
 
 
-class Batches:
-    """Gives `(token_ids, type_ids, idx, targets, weights)`. Rows that fill up a batch have no weight."""
+class Batches(abc.ABC):
+    """Gives a model's inputs, then targets and weights.
 
-    def __init__(
-        self, data: Labelled, tokenizer: BERTTokenizer, batch_size: int, tokens_a_shape: float
-    ) -> None:
-        self.data, self._tokenizer, self.batch_size = data, tokenizer, min(batch_size, len(data.rows))
-        encode = RowEncoder(tokenizer, data.columns, align=data.task == "tagging")
-        self.encodings: list[Encoding] = [it for window in windows(data.rows) for it in encode(window)]
-        encode.report()
-        sizes = [len(encoding.ids) for encoding in self.encodings]
-        self.lengths = padded_lengths(sizes, tokens_a_shape)
-        self._padded = np.array(self.lengths)[np.searchsorted(self.lengths, sizes)]
-        self.words: list[list[Word]] = []
-        if data.task == "tagging":
-            self.words, self._scheme = list(map(words_in, self.encodings, data.words)), Scheme(data.names)
+    Batches are even in size, since a last one of one text would move the weights as far as a full one.
+    """
+
+    shapes: list[tuple[int, int]]  # Of the token ids.
+
+    def __init__(self, examples: Examples, batch_size: int) -> None:
+        self.examples, self._n_texts = examples, len(examples.sizes)
+        self._n_batches = -(-self._n_texts // batch_size)
 
     def __len__(self) -> int:
         """How many batches hold every text once."""
-        return -(-len(self.encodings) // self.batch_size)
+        return self._n_batches
 
     def once(self) -> Indexed:
-        groups = self._grouped(np.arange(len(self.encodings)))
+        groups = self._grouped(np.arange(self._n_texts))
         return Indexed(lambda position: self._batch(groups[position]), len(self))
 
     def epochs(self, seed: int) -> Indexed:
@@ -72,34 +66,64 @@ class Batches:
         @functools.lru_cache(maxsize=1)
         def groups(epoch: int) -> list[np.ndarray]:
             generator = np.random.default_rng([seed, epoch])
-            in_order = self._grouped(generator.permutation(len(self.encodings)))
+            in_order = self._grouped(generator.permutation(self._n_texts))
             return [in_order[at] for at in generator.permutation(len(self))]
 
-        checksum = 0
-        for encoding, target in zip(self.encodings, self.data.targets, strict=True):
-            checksum = zlib.crc32(repr((encoding.ids, np.asarray(target).tolist())).encode(), checksum)
-        return _Checked(lambda at: self._batch(groups(at // len(self))[at % len(self)]), checksum)
+        return _Checked(
+            lambda at: self._batch(groups(at // len(self))[at % len(self)]), self.examples.checksum()
+        )
+
+    @abc.abstractmethod
+    def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
+        """The indices of each batch's texts. `order` decides whatever their lengths do not."""
+
+    @abc.abstractmethod
+    def _batch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]: ...
+
+
+class PaddedBatches(Batches):
+    """For `BERT`: texts of like lengths, each in a row of its own."""
+
+    def __init__(self, examples: Examples, batch_size: int, tokens_a_shape: float) -> None:
+        super().__init__(examples, batch_size)
+        lengths = padded_lengths(examples.sizes.tolist(), tokens_a_shape)
+        self.shapes = [(batch_size, length) for length in lengths]
+        self._padded = np.array(lengths)[np.searchsorted(lengths, examples.sizes)]
+        self.n_tokens = int(self._padded.sum())
 
     def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
-        order = order[np.argsort(self._padded[order], kind="stable")]
-        # Even sizes, since a last batch of one text would move the weights as far as a full one.
-        return np.array_split(order, len(self))
+        return np.array_split(order[np.argsort(self._padded[order], kind="stable")], len(self))
 
     def _batch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
-        filled, length = np.resize(indices, self.batch_size), self._padded[indices].max()
-        inputs = self._tokenizer.pad([self.encodings[at] for at in filled], length)
-        if self.data.task != "tagging":
-            dtype = np.float32 if self.data.task == "regression" else np.int32
-            targets = np.array([self.data.targets[at] for at in filled], dtype)
-            return *inputs, targets, (np.arange(len(filled)) < len(indices)).astype(np.float32)
-        targets, weights = np.zeros_like(inputs[0]), np.zeros(inputs[0].shape, np.float32)
-        for row, at in enumerate(indices):
-            for (_, tokens), tag in zip(self.words[at], self.data.targets[at], strict=True):
-                if tokens:
-                    targets[row, tokens[0]], weights[row, tokens[0]] = tag, 1
-                if tokens[1:] and (later := self._scheme.carried_on(tag)) is not None:
-                    targets[row, tokens[1:]], weights[row, tokens[1:]] = later, _LATER_PART_WEIGHT
-        return *inputs, targets, weights
+        n_rows, length = self.shapes[0][0], self._padded[indices].max()
+        encodings = [self.examples.encodings[at] for at in np.resize(indices, n_rows)]
+        return *self.examples.tokenizer.pad(encodings, length), *self.examples.targets(
+            indices, n_rows, length
+        )
+
+
+class PackedBatches(Batches):
+    """For `PackedBERT`, all in one shape.
+
+    The texts are ranked by length and cut into as many bands as a batch has texts. A batch draws one from
+    each band, into a place as long as the band's longest.
+    """
+
+    def __init__(self, examples: Examples, batch_size: int) -> None:
+        super().__init__(examples, batch_size)
+        self._layout = tightest_layout(np.sort(examples.sizes)[:: -len(self)].tolist())
+        self.shapes = [self._layout[:2]]
+        self.n_tokens = len(self) * self._layout.n_rows * self._layout.length
+
+    def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
+        ranked = np.argsort(-self.examples.sizes[order], kind="stable")
+        bands = [np.sort(ranked[start : start + len(self)]) for start in range(0, len(ranked), len(self))]
+        drawn = order[np.concatenate(bands)]
+        return [drawn[start :: len(self)] for start in range(len(self))]
+
+    def _batch(self, indices: np.ndarray) -> tuple[np.ndarray, ...]:
+        inputs = self._layout.filled(self.examples.encodings[at] for at in indices)
+        return *inputs, *self.examples.targets(indices, len(inputs.starts), self._layout.length)
 
 
 class _Checked(Indexed):
@@ -141,5 +165,5 @@ def labelled_inputs(
         raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
     data = Labelled.read(path or train_path, Columns(text, text_pair, label), task, labels)
     data = data if path else data.split(held_out, seed)[1]
-    batches = Batches(data, BERTTokenizer.from_folder(run), batch_size, tokens_a_shape=20_000)
+    batches = PaddedBatches(Examples(data, BERTTokenizer.from_folder(run)), batch_size, tokens_a_shape=20_000)
     return Inputs(lambda n_devices: batches.once())

@@ -17,11 +17,12 @@ from laminax.data.tables.rows import listed
 from laminax.errors import CheckpointError, ConfigError
 from laminax.models.pretrained import BERTTokenizer, Pretrained
 from laminax.pipelines.bert import opening, recipe
-from laminax.pipelines.bert.batches import Batches
+from laminax.pipelines.bert.batches import PackedBatches
 from laminax.pipelines.bert.entities import Scheme
+from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
 from laminax.pipelines.bert.opening import INPUTS_KEY, MODEL_KEY, PathLike, Record
-from laminax.pipelines.bert.packing import PackedRunner
+from laminax.pipelines.bert.packing import PackedBERT, PackedRunner
 from laminax.pipelines.bert.predicting import tags_of
 from laminax.pipelines.bert.scores import Scores, score_classes, score_entities, score_numbers
 from laminax.pipelines.bert.texts import Columns, require_pairs
@@ -95,8 +96,8 @@ def finetune(
     tokenizer = _limited(tokenizer, max_length, description.max_len)
 
     epochs = epochs or recipe.usual_epochs(-(-len(training.rows) // batch_size))
-    shape_cost = recipe.tokens_a_shape(description) / epochs
-    batches, eval_batches = (Batches(it, tokenizer, batch_size, shape_cost) for it in (training, evaluation))
+    examples, eval_examples = Examples(training, tokenizer), Examples(evaluation, tokenizer)
+    batches, eval_batches = recipe.usual_batches(description, examples, eval_examples, batch_size, epochs)
     inputs = Inputs(lambda _: batches.epochs(seed), lambda _: eval_batches.once(), tokenizer=tokenizer)
     n_steps = bindings.value(f"{KEY}.steps", epochs * len(batches))
     check_count("train", "steps", n_steps)
@@ -115,9 +116,11 @@ def finetune(
         for key, value in (usual | {f"{KEY}.random_seed": seed}).items():
             if bindings.written(key) is None:
                 config.bind(key, value)
-        trainer_lib.train(output_dir, network, inputs=inputs)
+        trainer_lib.train(
+            output_dir, PackedBERT(network) if isinstance(batches, PackedBatches) else network, inputs=inputs
+        )
     runs.load(run, network, step=opening.best_step(output_dir))
-    return _score(network, eval_batches)
+    return _score(network, eval_examples)
 
 
 def _check_settings(
@@ -209,12 +212,12 @@ def _bind_fixed(source: str, network: Pretrained, reading: dict[str, Any]) -> No
         config.bind(f"{INPUTS_KEY}.{argument}", value)
 
 
-def _score(network: Pretrained, batches: Batches) -> Scores:
-    data, outputs = batches.data, PackedRunner(network)(batches.encodings)
+def _score(network: Pretrained, examples: Examples) -> Scores:
+    data, outputs = examples.data, PackedRunner(network)(examples.encodings)
     if data.task == "regression":
         return score_numbers(np.array(data.targets), np.array(outputs))
     if data.task == "classification":
         return score_classes(data.targets, np.argmax(outputs, axis=-1), data.names)
     scheme = Scheme(data.names)
-    tags = [tags_of(words, logits, scheme) for words, logits in zip(batches.words, outputs, strict=True)]
+    tags = [tags_of(words, logits, scheme) for words, logits in zip(examples.words, outputs, strict=True)]
     return score_entities(data.targets, tags, data.names)

@@ -102,7 +102,7 @@ class Labelled:
         return self._only(~is_held), self._only(is_held)
 
     def _only(self, is_kept: np.ndarray) -> Self:
-        kept = np.flatnonzero(is_kept)
+        kept = np.flatnonzero(is_kept).tolist()
         return dataclasses.replace(
             self, rows=[self.rows[at] for at in kept], targets=[self.targets[at] for at in kept]
         )

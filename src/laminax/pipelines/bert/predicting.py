@@ -49,7 +49,9 @@ def predict(
                 if task == "regression":
                     writer.write(row.cells, output, None)
                 elif task == "classification":
-                    writer.write(row.cells, reader.labels[output.argmax()], _rounded(_confidence(output)))
+                    writer.write(
+                        row.cells, reader.labels[int(output.argmax())], _rounded(_confidence(output))
+                    )
                 else:
                     words = words_in(encoding, row.cells[table.columns[1]] if is_conll else None)
                     writer.write(row.cells, *_entities(row.text(columns.text), words, output, scheme))

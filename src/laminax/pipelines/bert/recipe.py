@@ -1,32 +1,37 @@
 """The settings that suit a model of any size, as the bindings of an ordinary training run."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from laminax.config import configurable
+from laminax.config import bindings, configurable
 from laminax.layers import Layer, Totals, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
 from laminax.layers.base import tree
 from laminax.layers.metrics.totals import Metric, weighted
 from laminax.models.pretrained import Description, Pretrained
 from laminax.optimizers import AdamW
-from laminax.pipelines.bert.batches import Batches
+from laminax.pipelines.bert.batches import Batches, PackedBatches, PaddedBatches
 from laminax.pipelines.bert.entities import EntityFScore
+from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
 from laminax.supervised.lr_schedules import warmup_and_linear_decay
 from laminax.supervised.trainer_lib import KEY
 
 _ADAMW, _SCHEDULE = "laminax.optimizers.AdamW", "laminax.supervised.lr_schedules.warmup_and_linear_decay"
+_N_PARTS = "laminax.supervised.loop.Loop.n_microbatches"
+_LONGEST_PACKED = 256  # Beyond it, attention over whole rows costs more than padding does.
 _REGRESSOR = "head/regressor"
 _ACTIVATIONS_AT_ONCE = 4096 * 768 * 12  # 4,096 tokens of BERT-Base, whose gradient takes about 4 GB.
 
 
 def usual_learning_rate(description: Description) -> float:
-    """3e-4 for two layers of width 128, 3.5e-5 for BERT-Base and 1.9e-5 for BERT-Large."""
-    return float(f"{3e-4 * min(256 / _size(description), 1) ** 0.6:.2g}")
+    """3e-4 for two layers of width 128, and 3.5e-5 for BERT-Base. Tagging takes twice as much."""
+    most = 6e-4 if description.task == "tagging" else 3e-4
+    return float(f"{most * min(256 / _size(description), 1) ** 0.6:.2g}")
 
 
 def usual_epochs(n_batches: int) -> int:
@@ -34,9 +39,22 @@ def usual_epochs(n_batches: int) -> int:
     return min(max(3, math.ceil(200 / n_batches)), 20)
 
 
-def tokens_a_shape(description: Description) -> float:
-    """About how many tokens a CPU gets through while it compiles for one more length."""
-    return 2e9 / description.settings["d_model"] ** 2
+def usual_batches(
+    description: Description, training: Examples, evaluation: Examples, batch_size: int, epochs: int
+) -> tuple[Batches, Batches]:
+    """Packed if that is quicker and the texts are short. Only padded batches can be split into parts."""
+    # About as many tokens as a CPU trains on while it compiles for one more shape.
+    tokens_a_shape = 5e9 / description.settings["d_model"] ** 2 / epochs
+    padded, packed = PaddedBatches(training, batch_size, tokens_a_shape), PackedBatches(training, batch_size)
+    n_parts = bindings.value(_N_PARTS, _n_parts(description, packed)) * jax.device_count()
+    is_quicker = packed.n_tokens < padded.n_tokens + (len(padded.shapes) - 1) * tokens_a_shape
+    if n_parts == 1 and is_quicker and training.sizes.max() <= _LONGEST_PACKED:
+        return packed, PackedBatches(evaluation, batch_size)
+    return padded, PaddedBatches(evaluation, batch_size, tokens_a_shape)
+
+
+def _n_parts(description: Description, batches: Batches) -> int:
+    return math.ceil(max(map(math.prod, batches.shapes)) * _size(description) / _ACTIVATIONS_AT_ONCE)
 
 
 def _size(description: Description) -> int:
@@ -46,7 +64,6 @@ def _size(description: Description) -> int:
 def training_bindings(
     description: Description, batches: Batches, n_steps: int, learning_rate: float, warmup: float
 ) -> dict[str, Any]:
-    n_activations = batches.batch_size * max(batches.lengths) * _size(description)
     return {
         f"{KEY}.steps": n_steps,
         f"{KEY}.loss_fn": WeightedCategoryCrossEntropy,
@@ -61,22 +78,21 @@ def training_bindings(
         f"{_SCHEDULE}.n_steps": max(n_steps, 1),
         f"{_SCHEDULE}.n_warmup_steps": int(warmup * n_steps),
         f"{_SCHEDULE}.max_value": learning_rate,
-        "laminax.supervised.loop.Loop.n_microbatches": math.ceil(n_activations / _ACTIVATIONS_AT_ONCE),
+        _N_PARTS: _n_parts(description, batches),
         "laminax.supervised.loop.Loop.n_checkpoints_to_keep": 2,
-    } | _task_bindings(batches.data)
+    } | _task_bindings(batches.examples.data)
 
 
 def _task_bindings(data: Labelled) -> dict[str, Any]:
-    if data.task == "classification":
-        return {
-            f"{KEY}.metrics": {"accuracy": WeightedCategoryAccuracy},
-            f"{KEY}.checkpoint_highest": "accuracy",
-        }
-    if data.task == "tagging":
-        return {
-            f"{KEY}.metrics": {"f1": EntityFScore},
-            f"{KEY}.checkpoint_highest": "f1",
-            f"{EntityFScore.__module__}.EntityFScore.tags": data.names,
+    if data.task != "regression":
+        name, metric = (
+            ("f1", EntityFScore) if data.task == "tagging" else ("accuracy", WeightedCategoryAccuracy)
+        )
+        tags = {f"{EntityFScore.__module__}.EntityFScore.tags": data.names} if data.task == "tagging" else {}
+        return tags | {
+            f"{KEY}.metrics": {name: metric, "merit": Merit},
+            f"{KEY}.checkpoint_highest": "merit",
+            f"{__name__}.Merit.metric": metric,
         }
     return {
         f"{KEY}.loss_fn": RelativeSquaredError,
@@ -84,6 +100,26 @@ def _task_bindings(data: Labelled) -> dict[str, Any]:
         f"{__name__}.RelativeSquaredError.spread": _spread(data),
         f"{_ADAMW}.lr_multipliers": {_REGRESSOR: _spread(data)},
     }
+
+
+@configurable
+def Merit(metric: Callable[[], Layer] = WeightedCategoryAccuracy) -> Layer:
+    """A metric less a ten-thousandth of the cross-entropy, which so breaks its ties.
+
+    On a few texts, a model that has barely begun to learn is often as accurate as a finished one.
+
+    >>> round(float(Merit()((jnp.array([[0.1, 0.0]]), jnp.array([0]), jnp.ones(1)))), 6)
+    0.999936
+    """
+    parts: list[Any] = [metric(), WeightedCategoryCrossEntropy()]
+
+    def count(*inputs: jax.Array) -> Totals:
+        return Totals(*(part.count(*inputs) for part in parts))
+
+    def finish(totals: Totals) -> jax.Array:
+        return parts[0].finish(totals.sum) - 1e-4 * parts[1].finish(totals.weight)
+
+    return Metric("Merit", count, 3, finish)
 
 
 @configurable
