@@ -176,3 +176,29 @@ def test_debug_shows_the_traceback(tmp_path, capsys):
     errors = capsys.readouterr().err
     assert "Traceback" in errors
     assert 'Did you mean "lm_small"?' in errors
+
+
+def test_a_checkpoint_is_rebuilt_with_the_bindings_that_trained_it(trained, tmp_path, capsys):
+    folder, tokens = shutil.copytree(trained, tmp_path / "run"), np.ones((1, 8), np.int32)
+    changed = "--data", trained.parent / "text.txt", *sets("TransformerLM.n_heads=2", "Adam.b1=0.5")
+    assert train(folder, *changed) == 0
+    assert (folder / "config.gin").read_text() == (trained / "config.gin").read_text(), "it trained nothing"
+    assert "The binding Adam.b1 has no effect" in capsys.readouterr().err
+    assert train(folder, *changed, steps=5) == 0
+    np.testing.assert_array_equal(laminax.load(folder, step=4)(tokens), laminax.load(trained)(tokens))
+
+
+def test_a_model_that_its_mode_shapes_is_evaluated_as_built_for_eval(tmp_path, capsys):
+    (tmp_path / "my_noisy.py").write_text(
+        "import laminax\nfrom laminax import layers as tl\n\n@laminax.configurable\n"
+        "def Noisy(mode='train'):\n"
+        "    return tl.Serial(tl.Embedding(256, 256), tl.Fn('Mute', lambda x: x * (mode == 'train')))\n"
+    )
+    bindings = sets("train.model=@Noisy", "train.lr_schedule_fn=@constant", "constant.value=0.1")
+    assert train(tmp_path / "run", "--import", tmp_path / "my_noisy.py", *bindings, steps=1) == 0
+    assert evals(tmp_path / "run")[0]["loss"] == pytest.approx(np.log(256))
+
+    written = tmp_path / "run/config.gin"
+    written.write_text(written.read_text().replace("my_noisy.Noisy", "elsewhere.Other"))
+    assert run("eval", tmp_path / "run") == 1
+    assert 'needs "elsewhere.Other", which is not defined. Bring it with --import' in capsys.readouterr().err

@@ -337,3 +337,74 @@ def test_state_is_loaded_unless_only_weights_are_asked_for(tmp_path):
         (),
         0,
     )
+
+
+class Affine(tl.Layer):
+    """As many Trax programs write one: a fixed name, a weightless child, and a test of `_mode`."""
+
+    def __init__(self, mode="train"):
+        super().__init__(name="shift")
+        self._mode, self._activation, self._library = mode, tl.Relu(), np
+
+    def init_weights_and_state(self, input_signature):
+        self.weights = (np.ones(3), np.zeros(3))
+
+    def forward(self, x):
+        return self._activation(x * self.weights[0] + self.weights[1] + (100 if self._mode == "train" else 0))
+
+
+def test_a_layer_written_for_trax_keeps_its_bare_weights_and_follows_the_calls_mode():
+    model = tl.Serial(Affine(), Affine())
+    assert model.output_signature(shapes.signature(X)) == shapes.signature(X)
+    assert list(ready(model).named_weights()) == ["affine_0/0", "affine_0/1", "affine_1/0", "affine_1/1"]
+    model.sublayers[0].weights = (np.array([1, 2, 3.0]), np.full(3, 10.0))
+    assert model(np.ones(3), mode="eval").tolist() == [11, 12, 13]
+    assert model(np.ones(3)).tolist() == [211, 212, 213]
+    model.mode = "eval"
+    assert model(np.ones(3)).tolist() == [11, 12, 13]
+
+
+@pytest.mark.parametrize("inner", [lambda: tl.Dense(2), lambda: tl.Serial(tl.Dense(2), Counter())])
+def test_a_wrapper_written_for_trax_takes_its_childs_weights_as_its_own(inner):
+    class Wrapper(tl.Layer):
+        def __init__(self):
+            super().__init__()
+            self._inner = inner()
+
+        def init_weights_and_state(self, input_signature):
+            self.weights, self.state = self._inner.init(input_signature)
+
+        def forward(self, x):
+            y, self.state = self._inner.pure_fn(x, self.weights, self.state, self.rng)
+            return y
+
+    assert Wrapper().summary(shapes.signature(X)).n_weights == 8
+    kernel, bias = jax.tree.leaves((layer := ready(Wrapper())).weights)
+    np.testing.assert_allclose(layer(X), X @ kernel + bias, atol=1e-5)
+
+
+def test_weights_nest_as_in_trax():
+    dense = ready(tl.Dense(3))
+    assert tl.Branch(dense).weights is dense.weights
+    assert tl.Residual(dense).weights[0][1][1] is dense.weights
+
+
+def test_a_lone_layer_needs_no_signature_and_may_use_numpy():
+    class Doubling(tl.Layer):
+        def forward(self, x):
+            return np.dot(x, 2)
+
+    assert tl.Embedding(4, 2).init(None)[0].shape == (4, 2)
+    np.testing.assert_array_equal(ready(Doubling())(X), 2 * X)
+    with pytest.raises(LayerError, match="forward is traced"):
+        ready(tl.Serial(Doubling()))
+
+
+@pytest.mark.parametrize("wrap", [tl.Remat, lambda layer: tl.Scan(layer, n_carry=0)])
+def test_a_bad_id_is_named_from_inside_a_transform(wrap):
+    with pytest.raises(LayerError, match="token id 7"):
+        ready(tl.Accelerate(wrap(tl.Embedding(5, 2))), np.array([1, 1]))(np.array([1, 7]))
+
+
+def test_a_bad_class_gives_nan_under_a_users_own_jit():
+    assert np.isnan(jax.jit(tl.CategoryCrossEntropy())((X, np.array([0, 1, 2, 7]))))

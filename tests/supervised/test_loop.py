@@ -192,7 +192,7 @@ def test_data_that_runs_out_says_so_and_loses_nothing(tmp_path):
     with pytest.raises(DataError, match="it has 3 batches, for 5 steps"):
         linear([BATCH] * 3, output_dir=tmp_path / "run").run(5)
     assert not (tmp_path / "run").exists()
-    with pytest.raises(DataError, match="ran out after 3 batches"):
+    with pytest.raises(DataError, match="ran out after batch 3"):
         linear(iter([BATCH] * 3), output_dir=tmp_path / "run").run(5)
     assert linear(output_dir=tmp_path / "run").step == 3
 
@@ -233,3 +233,57 @@ def test_tensorboard_and_the_profiler_write_their_files(tmp_path):
     (events,) = (tmp_path / "tensorboard").iterdir()
     assert b"train/gradients_l2" in events.read_bytes()
     assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1
+
+
+def test_a_stream_may_fill_one_buffer_again_and_again():
+    def refilled():
+        buffer = np.zeros((1, 1), np.float32)
+        for value in (1, 2, 3):
+            buffer[:] = value
+            yield buffer, np.zeros((1, 1)), np.ones((1, 1))
+
+    task = EvalTask(refilled(), [tl.L2Loss()], n_eval_batches=None)
+    assert Evaluator(tl.Serial(), task)() == {"L2Loss": pytest.approx((1 + 4 + 9) / 3)}
+
+
+def test_state_that_starts_as_a_plain_zero_becomes_what_forward_makes_of_it():
+    class Average(tl.Layer):
+        def init_weights_and_state(self, input_signature):
+            self.state = 0
+
+        def forward(self, x):
+            self.state = 0.5 * self.state + 0.5 * x.mean(axis=0)
+            return x
+
+    task = TrainTask([BATCH] * 3, tl.L2Loss(), optimizers.SGD())
+    Loop(tl.Serial(average := Average(), tl.Dense(1)), task, progress=False).run(3)
+    np.testing.assert_allclose(average.state, 0.875 * X.mean(axis=0), rtol=1e-5)
+
+
+def test_weights_that_are_set_after_saving_are_trained_on(tmp_path):
+    loop = linear(output_dir=tmp_path)
+    model = loop.model
+    loop.run(2)
+    loop.save_checkpoint("best")
+    model.weights = np.zeros((3, 1))
+    loop.run(1)
+    np.testing.assert_allclose(model.weights, descend([0.1])[0], atol=1e-6)
+    np.testing.assert_allclose(
+        model.init_from_file(tmp_path / "best.pkl.gz")[0], descend([0.1] * 2)[1], atol=1e-6
+    )
+
+
+def test_an_evaluation_that_fails_loses_no_step_and_leaves_no_gap(tmp_path):
+    with pytest.raises(DataError, match="evaluation data ran out"):
+        linear(output_dir=tmp_path, eval_at=4, eval_tasks=EvalTask(iter([BATCH]), [tl.L2Loss()])).run(8)
+    loop = linear(output_dir=tmp_path, eval_at=4, eval_tasks=EvalTask([BATCH], [tl.L2Loss()]))
+    assert loop.step == 4
+    loop.run(4)
+    assert [step for step, _ in loop.history.get("eval", "metrics/L2Loss")] == [1, 4, 8]
+
+
+def test_a_misspelt_metric_is_refused_before_the_first_step():
+    loop = linear(eval_tasks=EvalTask([BATCH], [tl.L2Loss()]), callbacks=[callbacks.EarlyStopping])
+    with pytest.raises(ConfigError, match='watches "loss", but the eval metrics are: L2Loss'):
+        loop.run(5)
+    assert loop.step == 0

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from gin import config as internals
 
 from laminax.errors import ConfigError
 
+GIVEN_ALONE: set[tuple[str, str, str]] = set()  # Scope, configurable and argument.
+
 
 @contextlib.contextmanager
 def isolated(inherit: bool = False) -> Iterator[None]:
@@ -23,6 +26,7 @@ def isolated(inherit: bool = False) -> Iterator[None]:
         internals._OPERATIVE_CONFIG,
         internals._IMPORTS,
         internals._SINGLETONS,
+        GIVEN_ALONE,
     ]
     saved = [store.copy() for store in stores]
     inherited = {key: dict(bound) for key, bound in internals._CONFIG.items() if inherit}
@@ -53,17 +57,32 @@ def written(key: str) -> Any:
 
 def value(key: str, default: Any = None) -> Any:
     """A binding as its configurable would receive it."""
-    if written(key) is None:
-        return default
+    return default if written(key) is None else copy.deepcopy(written(key))  # Which follows references.
+
+
+@contextlib.contextmanager
+def naming_what_is_undefined() -> Iterator[None]:
+    """For a config that was read leniently, whose unknown names fail only when they are needed."""
     try:
-        return copy.deepcopy(written(key))  # Which is how gin follows references.
+        yield
     except ValueError as error:
-        if "No configurable matching" not in str(error):
+        if not (found := re.search(r"No configurable matching reference '@([\w./]+)", str(error))):
             raise
-        name = str(error).partition("'@")[2].partition("'")[0].removesuffix("()")
         raise ConfigError(
-            f'{key} needs "{name}", which is not defined. Bring it with --import FILE.'
+            f'The run needs "{found[1]}", which is not defined. Bring it with --import FILE.'
         ) from None
+
+
+def unused() -> list[str]:
+    """Those of the bindings given beside a config, not in it, that no call has received so far."""
+    return [
+        f"{selector.rpartition('.')[2]}.{argument}"
+        for scope, selector, argument in sorted(GIVEN_ALONE)
+        if argument in internals._CONFIG.get((scope, selector), {})
+        and not any(
+            it == selector and argument in used for (_, it), used in internals._OPERATIVE_CONFIG.items()
+        )
+    ]
 
 
 def referent(key: str) -> str | None:

@@ -15,6 +15,7 @@ from typing import Any
 import gin
 from gin import config as internals  # gin has no public way to list its names; its version is pinned.
 
+from laminax.config.bindings import GIVEN_ALONE
 from laminax.config.registry import original_error
 from laminax.errors import ConfigError, did_you_mean
 
@@ -23,6 +24,8 @@ SHIPPED = Path(__file__).parents[1] / "configs"
 _ROOMS = ("data", "layers", "models", "optimizers", "supervised", "rl", "pipelines")
 _INCLUDE = re.compile(r"""^include\s+["'](.+)["'].*$""", re.MULTILINE)
 _TRAX_IMPORT = re.compile(r"^(import|from)\s+trax\b.*$", re.MULTILINE)
+# gin has a `constant` of its own, which no config ever means.
+_BARE_CONSTANT = re.compile(r"(@|^)constant(?=\.value\b|\s*$|\(\))", re.MULTILINE)
 _STRING_OR_TRAX_NAME = re.compile(r"""("[^"\n]*"|'[^'\n]*'|#.*)|(?<![\w.])trax((?:\.\w+)+)""")
 
 
@@ -43,14 +46,19 @@ def parse(config: str | os.PathLike[str] | None = None, bindings: str | Iterable
     if config is not None:
         parse_file(_find(os.fspath(config), Path()))
     for binding in [bindings] if isinstance(bindings, str) else bindings:
+        before = _bound()
         _parse_text(binding, None)
+        GIVEN_ALONE.update(key for key, value in _bound().items() if before.get(key, before) is not value)
     _check_macros_and_spellings()
+
+
+def _bound() -> dict[tuple[str, str, str], Any]:
+    return {(*key, name): value for key, bound in internals._CONFIG.items() for name, value in bound.items()}
 
 
 def register_everything() -> None:
     for room in _ROOMS:
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(f"laminax.{room}")
+        importlib.import_module(f"laminax.{room}")
 
 
 def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ...] = ()) -> None:
@@ -97,7 +105,8 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _parse_text(text: str, path: Path | None, skip_unknown: bool = False) -> None:
-    source: Any = io.StringIO(_STRING_OR_TRAX_NAME.sub(_our_name, _TRAX_IMPORT.sub("", text)))
+    text_as_ours = _STRING_OR_TRAX_NAME.sub(_our_name, _TRAX_IMPORT.sub("", text))
+    source: Any = io.StringIO(_BARE_CONSTANT.sub(r"\1lr_schedules.constant", text_as_ours))
     source.name = str(path or "binding")
     try:
         gin.parse_config(source, skip_unknown)

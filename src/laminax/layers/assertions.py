@@ -51,7 +51,7 @@ class AssertFunction(Wrapper):
     Each side is written as for `AssertShape`, and the two share their letters. The weights are the layer's.
     """
 
-    _is_wrapper = True
+    _unwrapped = ("weights", "state")
 
     def __init__(self, specification: str, layer: Layer, message: str | None = None) -> None:
         super().__init__(layer)

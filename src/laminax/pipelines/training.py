@@ -88,7 +88,7 @@ def evaluate(
     The weights are those of its best checkpoint if it ranks them, and otherwise of its newest.
     """
     step = CheckpointStore(run).best_step()
-    model = runs.load(run, step=step)
+    model = runs.load(run, step=step, overrides=overrides)
     with runs.configured(run):
         configure(None, overrides=overrides)
         is_translation = bindings.referent(f"{KEY}.inputs") == "laminax.data.parallel_text_inputs"

@@ -15,6 +15,7 @@ from laminax.data.streams import check_count
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.supervised import hosts, interrupts
 from laminax.supervised.callbacks import Progress, TrainingStepCallback
+from laminax.supervised.callbacks.base import require_metric
 from laminax.supervised.callbacks.routine import Routine
 from laminax.supervised.history import History
 from laminax.supervised.run_folder import RunFolder
@@ -34,6 +35,7 @@ class BaseLoop(abc.ABC):
     """
 
     stride = 1  # How far one `_take_step` moves `step`.
+    metric_names: list[str] | None = None  # Of an "eval" line, if they are known beforehand.
 
     def __init__(
         self,
@@ -61,7 +63,7 @@ class BaseLoop(abc.ABC):
         )
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0
-        self._stop_reason = ""
+        self._stop_reason, self._is_eval_owed = "", False
 
         is_log, is_eval = self._test("log_at", log_at), self._test("eval_at", eval_at)
         is_save = self._test("checkpoint_at", checkpoint_at)
@@ -73,6 +75,8 @@ class BaseLoop(abc.ABC):
         def saves(step: int) -> bool:
             return is_save(step) or self._is_permanent(step) or (bool(self._ranked_by) and evaluates(step))
 
+        if not isinstance(callbacks, Sequence | None):
+            raise ConfigError(f"callbacks is a list, got {callbacks!r}. Put it in brackets.")
         self._given_callbacks = list(callbacks or ())
         self._before = [
             Routine(lambda step: is_log(step) or evaluates(step), self._log_training),
@@ -84,7 +88,7 @@ class BaseLoop(abc.ABC):
 
     @abc.abstractmethod
     def _take_step(self) -> None:
-        """Trains from `self.step` to `self.step + self.stride`. A `DataError` must leave all as it was."""
+        """Trains from `self.step` to `self.step + self.stride`. If it raises, the last step is saved."""
 
     @abc.abstractmethod
     def _training_values(self) -> Mapping[str, float]:
@@ -128,12 +132,14 @@ class BaseLoop(abc.ABC):
         """Takes `n_steps` more steps, and saves. SIGTERM and Ctrl-C save at the next step, then exit."""
         check_count("run", "n_steps", n_steps, least=0)
         self._check_ahead(n_steps)
+        for name in self._ranked_by:
+            require_metric("Checkpoints are ranked by", name, self.metric_names)
         last_step, self._stop_reason = self.step + n_steps, ""
         with hosts.reporting_lost_peers(), self._writing(), interrupts.deferred() as interrupt:
             with self._running(last_step):
                 is_interrupted = self._run_to(last_step, interrupt)
             if self._stop_reason:
-                logger.info("Stopped at step %d: %s.", self.step, self._stop_reason)
+                logger.warning("Stopped at step %d: %s.", self.step, self._stop_reason)
             if is_interrupted or interrupt.received:
                 saved = " It is saved: run the same command to resume." if self.folder else ""
                 logger.warning("Interrupted at step %d.%s", self.step, saved)
@@ -153,10 +159,11 @@ class BaseLoop(abc.ABC):
 
     def run_evals(self) -> dict[str, float]:
         """Evaluates now, logs the values, and returns them."""
+        self._is_eval_owed = True  # If this fails, the run is saved, and evaluates first when it goes on.
         values = dict(self._evaluate())
+        self._is_eval_owed = False
         for name in self._ranked_by:
-            if name not in values:
-                raise ConfigError(f'Checkpoints are ranked by "{name}", but the metrics are: {list(values)}.')
+            require_metric("Checkpoints are ranked by", name, values)
         self._log("eval", values)
         return values
 
@@ -187,32 +194,36 @@ class BaseLoop(abc.ABC):
 
     def _run_to(self, last_step: int, interrupt: interrupts.Interrupt) -> bool:
         self._interrupt, is_interrupted = interrupt, False
-        while self.step < last_step and not self._stop_reason and not is_interrupted:
-            step = self.step + self.stride
-            due = [callback for callback in self.callbacks if callback.call_at(step)]
-            for callback in due:
-                if (
-                    callback.uses_model
-                    and type(callback).on_step_begin is not TrainingStepCallback.on_step_begin
-                ):
-                    self._publish()
-                callback.on_step_begin(step)
-            try:
-                self._take_step()
-            except DataError:
-                self._save()  # The last step ended whole, so nothing need be lost.
-                raise
-            self.step = step
-            for callback in due:
-                if callback.uses_model:
-                    self._publish()
-                callback.on_step_end(step)
-            if self._store:
-                self._store.check()
-            is_interrupted = self._agrees_to_stop(interrupt.received is not None)
-        self._end_of_run()
+        if self._is_eval_owed:
+            self.run_evals()
+        try:
+            while self.step < last_step and not self._stop_reason and not is_interrupted:
+                self._step_with_callbacks(self.step + self.stride)
+                is_interrupted = self._agrees_to_stop(interrupt.received is not None)
+            self._end_of_run()
+        except Exception as error:
+            # Hosts save together, and only bad data reaches them all. A first step is not worth a folder.
+            if self.step > self.stride and (isinstance(error, DataError) or hosts.is_alone()):
+                with contextlib.suppress(Exception):  # The first error is the one to report.
+                    self._save()
+            raise
         self._save()
         return is_interrupted
+
+    def _step_with_callbacks(self, step: int) -> None:
+        due = [callback for callback in self.callbacks if callback.call_at(step)]
+        for callback in due:
+            if callback.uses_model and type(callback).on_step_begin is not TrainingStepCallback.on_step_begin:
+                self._publish()
+            callback.on_step_begin(step)
+        self._take_step()
+        self.step = step
+        for callback in due:
+            if callback.uses_model:
+                self._publish()
+            callback.on_step_end(step)
+        if self._store:
+            self._store.check()
 
     @contextlib.contextmanager
     def _running(self, last_step: int) -> Iterator[None]:
@@ -269,11 +280,12 @@ class BaseLoop(abc.ABC):
                 )
             self._continue_from(checkpoint)
             self._saved_step = self._newest_on_disk = step
-            logger.info("Resuming %s from step %d.", self.output_dir, step)
+            logger.warning("Resuming %s from step %d.", self.output_dir, step)
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         self._restore(checkpoint)
         self.step, self.history, self._logged = checkpoint.step, History(), {}
+        self._is_eval_owed = checkpoint.extras.get("is_eval_owed", False)
         for name, callback in self._named_callbacks().items():
             if (state := checkpoint.extras["callbacks"].get(name)) is not None:
                 callback.set_state(state)
@@ -285,6 +297,7 @@ class BaseLoop(abc.ABC):
         checkpoint = self._snapshot()
         states = {name: callback.get_state() for name, callback in self._named_callbacks().items()}
         checkpoint.extras["callbacks"] = {name: state for name, state in states.items() if state is not None}
+        checkpoint.extras["is_eval_owed"] = self._is_eval_owed
         step, values = self._logged.get("eval", (-1, {}))
         checkpoint.metrics = dict(values) if step == self.step else {}
         return checkpoint

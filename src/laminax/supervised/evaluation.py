@@ -1,5 +1,9 @@
 """Measuring a model on an `EvalTask`."""
 
+import logging
+import math
+import time
+
 import jax
 import numpy as np
 
@@ -11,6 +15,13 @@ from laminax.layers.base.by_path import Named
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement
 from laminax.supervised.tasks import EvalTask
+
+logger = logging.getLogger("laminax")
+
+_ENDLESS = (
+    "A whole pass of the evaluation data has not ended after %d batches. "
+    "If the data is endless, set n_eval_batches, or train.eval_steps."
+)
 
 
 class Evaluator:
@@ -40,12 +51,15 @@ class Evaluator:
         layer, totals = self.objective.layer, None
         held = layer.named_weights()
         held |= {path: weight.astype(held[path].dtype) for path, weight in (weights or {}).items()}
-        state = layer.named_state()
+        state, warn_at = layer.named_state(), time.monotonic() + 120
         for index, batch in enumerate(self.task.batches()):
             counted, id_ranges = self._count(
                 self._placement.split(batch), held, state, random.derive(self._key, index)
             )
             id_checks.raise_if_outside(id_ranges)
+            if self.task.n_eval_batches is None and time.monotonic() > warn_at:
+                logger.warning(_ENDLESS, index + 1)
+                warn_at = math.inf
             counted = jax.tree.map(lambda total: np.asarray(total, np.float64), counted)
             totals = counted if totals is None else jax.tree.map(np.add, totals, counted)
         if totals is None:

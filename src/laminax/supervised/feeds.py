@@ -120,13 +120,11 @@ class Feed:
         if batch is None and self._repeats and self._restart():
             batch = next(self._stream, None)
         if batch is None:
-            raise self._ran_out(f"ran out after {self._n_drawn:,} batches" if self._n_drawn else "is empty")
+            raise self._ran_out(f"ran out after batch {self._n_drawn:,}" if self._n_drawn else "is empty")
         return self._checked(batch)
 
     def _ran_out(self, how: str) -> DataError:
-        return DataError(
-            f"The {self._purpose} data {how}. Ask for fewer, or repeat it: Examples(..., repeat=True)."
-        )
+        return DataError(f"The {self._purpose} data {how}. Ask for fewer batches, or make it repeat.")
 
     def _checked(self, batch: Any) -> Batch:
         return tuple(map(self._as_arrays, batch if isinstance(batch, tuple | list) else [batch]))
@@ -134,8 +132,8 @@ class Feed:
     def _as_arrays(self, part: Any) -> Any:
         if isinstance(part, dict):
             return {key: self._as_arrays(value) for key, value in part.items()}
-        try:
-            array = part if isinstance(part, jax.Array) else np.asarray(part)
+        try:  # A copy, since a stream may fill the same buffer again while a step still reads it.
+            array = part if isinstance(part, jax.Array) else np.array(np.asarray(part))
         except ValueError:
             raise DataError(f"A {self._purpose} batch has rows of unequal lengths. Pad them.") from None
         if array.dtype.kind in "OSU":

@@ -38,6 +38,9 @@ def join(coordinator: str, num_processes: int, process_id: int) -> None:
         shutdown_timeout_seconds=_PATIENCE_SECONDS,
     )
     signal.signal(signal.SIGTERM, on_sigterm)  # JAX has put in a handler that swallows it.
+    if jax.default_backend() == "cpu":
+        # Only process 0 fills the cache, and a program that it loads never meets one that a peer compiles.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def is_chief() -> bool:
@@ -45,9 +48,13 @@ def is_chief() -> bool:
     return jax.process_index() == 0
 
 
+def is_alone() -> bool:
+    return jax.process_count() == 1
+
+
 def values_of_all(value: int) -> list[int]:
     """What each process passes, in order. All must call it together."""
-    if jax.process_count() == 1:
+    if is_alone():
         return [value]
     return multihost_utils.process_allgather(np.int32(value)).tolist()
 
@@ -57,7 +64,7 @@ def reporting_lost_peers() -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if jax.process_count() == 1 or not re.search("gloo|nccl|connection", str(error), re.IGNORECASE):
+        if is_alone() or not re.search("gloo|nccl|connection", str(error), re.IGNORECASE):
             raise
         raise TrainingError(
             f"Process {jax.process_index()} lost contact with another process of the run. Start them all "

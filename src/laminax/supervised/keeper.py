@@ -83,7 +83,9 @@ class StateKeeper:
 
     def snapshot(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
         """Copies of the weights and of the rest, as a checkpoint names them."""
-        self.take_back()
+        if self._is_published:
+            self.take_back()
+            self.publish()
         return to_host((self.state.weights, self.state.beside_weights()))
 
     def restore(self, checkpoint: Checkpoint, with_new_optimizer: Collection[int] = ()) -> None:

@@ -93,7 +93,7 @@ class Loop(BaseLoop):
     ) -> None:
         self.tasks = [tasks] if isinstance(tasks, TrainTask) else list(tasks)
         self.eval_tasks = [eval_tasks] if isinstance(eval_tasks, EvalTask) else list(eval_tasks or ())
-        _check_arguments(model, self.tasks, n_microbatches, precision, ema_decay)
+        _check_arguments(model, eval_model, self.tasks, n_microbatches, precision, ema_decay)
         usually = self.tasks[0].n_steps_per_checkpoint
         super().__init__(
             output_dir,
@@ -115,7 +115,7 @@ class Loop(BaseLoop):
         key = seed_everything(random_seed)
         objectives = [Objective(model, [task.loss_layer]) for task in self.tasks]
         for objective, task in zip(objectives, self.tasks, strict=True):
-            objective.init(task.sample_batch, key, uses_all=True)
+            objective.init(task.sample_batch, key, trains=True)
             objective.check_ids(task.feed.peek())
         self._input_signature = shapes.signature(files.model_inputs(model, self.tasks[0].sample_batch))
         model._input_signature = self._input_signature
@@ -135,6 +135,7 @@ class Loop(BaseLoop):
         self._evaluators = [
             Evaluator(eval_model or model, task, self._placement, mode, precision) for task in self.eval_tasks
         ]
+        self.metric_names = list(_merged(dict.fromkeys(task.metric_names, 0.0) for task in self.eval_tasks))
         self._speed = Speedometer(self.tasks[0].sample_batch)
         self._unread: list[tuple[Any, ...]] = []
         self._is_asked_to_stop = False
@@ -287,10 +288,14 @@ def seed_everything(seed: int | None) -> random.Key:
 
 
 def _check_arguments(
-    model: Any, tasks: list[Any], n_microbatches: int, precision: str, ema_decay: Any
+    model: Any, eval_model: Any, tasks: list[Any], n_microbatches: int, precision: str, ema_decay: Any
 ) -> None:
     if not isinstance(model, Layer):
         raise ConfigError(f"Loop needs a layer as its model, got {getattr(model, '__name__', model)!r}.")
+    if not isinstance(eval_model, Layer | None):
+        raise ConfigError(
+            f"eval_model must be a layer, got {type(eval_model).__name__}. Did you mean eval_tasks=?"
+        )
     if not tasks or not all(isinstance(task, TrainTask) for task in tasks):
         raise ConfigError(f"Loop needs one TrainTask or several, got {tasks!r}.")
     if ema_decay is not None and not 0 <= ema_decay < 1:

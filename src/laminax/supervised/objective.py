@@ -12,7 +12,7 @@ from laminax import shapes
 from laminax.errors import LayerError
 from laminax.fastmath.random import Key
 from laminax.layers import Branch, Layer, Serial, Totals
-from laminax.layers.base import id_checks
+from laminax.layers.base import id_checks, tree
 from laminax.layers.base.by_path import Named, call_by_path
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.metrics.totals import counting, mean_of
@@ -27,19 +27,37 @@ class Objective:
         counters, self._finishes = zip(*map(counting, measures), strict=True)
         self.layer = Serial(model, Branch(*counters, name="loss"))
 
-    def init(self, batch: Batch, key: Key, uses_all: bool = False) -> None:
+    def init(self, batch: Batch, key: Key, trains: bool = False) -> None:
         """Gives the measures their weights, once it is clear that they fit the model and the batch."""
         n_left = len(batch) - self._model.n_in + self._model.n_out
         for measure in self._measures:
             if measure.n_out != 1:
                 raise LayerError(f"{measure.name} must give one number, but gives {measure.n_out} values.")
-            if len(batch) < self._model.n_in or measure.n_in > n_left or (uses_all and measure.n_in < n_left):
+            if len(batch) < self._model.n_in or measure.n_in > n_left or (trains and measure.n_in < n_left):
                 raise LayerError(
                     f"A batch has {len(batch)} values ({shapes.describe(batch)}). The model takes "
                     f"{self._model.n_in} and gives {self._model.n_out}, which leaves {n_left} on the stack; "
                     f"{measure.name} needs {measure.n_in}."
                 )
         self.layer.init(shapes.signature(batch), key)
+        if trains and (state := self.layer.named_state()):
+            self._widen_state(batch, state, key)
+
+    def _widen_state(self, batch: Batch, state: Named, key: Key) -> None:
+        """State that starts as a plain 0 takes the dtype and shape that a call gives it."""
+        _, after, _ = jax.eval_shape(self, batch, self.layer.named_weights(), state, key)
+        for path, new in after.items():
+            old = state.get(path)
+            if old is None or (old.shape != new.shape and old.size != 1):
+                raise LayerError(
+                    f"A call makes the state {path} {shapes.describe(new)}, "
+                    f"but init made it {shapes.describe(old)}."
+                )
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                state[path] = jnp.broadcast_to(old.reshape(()) if old.size == 1 else old, new.shape).astype(
+                    jnp.promote_types(old.dtype, new.dtype)
+                )
+        tree.assign(self.layer, "state", state)
 
     def __call__(
         self, batch: Batch, weights: Named, state: Named, key: Key, **options: Any

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,6 +60,18 @@ class RunFolder:
                 (self.path / "checkpoints").rmdir()
             if not was_there:
                 self.path.rmdir()
+
+    def config_until(self, step: int) -> str:
+        """The name that keeps the bindings used up to a step, once a resume has changed them."""
+        return f"config_until_{step}.gin"
+
+    def config_at(self, step: float) -> str:
+        """The name of the file with the bindings that made a step."""
+        ends = (
+            re.fullmatch(r"config_until_(\d+)\.gin", path.name) for path in self.path.glob("config_until_*")
+        )
+        later = [int(found[1]) for found in ends if found and int(found[1]) >= step]
+        return self.config_until(min(later)) if later else self.CONFIG
 
     def read_text(self, name: str) -> str | None:
         with reading(self.path / name):

@@ -1,15 +1,16 @@
 """Opening a run that has been trained."""
 
 import contextlib
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from laminax import config
 from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
 from laminax.config import bindings, parsing, record
 from laminax.errors import CheckpointError
 from laminax.layers import Layer
-from laminax.layers.base import files, tree
+from laminax.layers.base import files
 from laminax.supervised import trainer_lib
 from laminax.supervised.run_folder import RunFolder
 
@@ -19,7 +20,12 @@ PathLike = str | os.PathLike[str]
 
 
 def load(
-    run: PathLike, model: Layer | None = None, *, step: int | str | None = None, averaged: bool = True
+    run: PathLike,
+    model: Layer | None = None,
+    *,
+    step: int | str | None = None,
+    averaged: bool = True,
+    overrides: Sequence[str] = (),
 ) -> Layer:
     """A run's model, in `eval` mode, with the weights of its newest checkpoint.
 
@@ -28,11 +34,13 @@ def load(
         model: The model to load into, in the modes that it has. A run that was built in Python needs one.
         step: Another checkpoint: its step, or "best".
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
+        overrides: Gin bindings to rebuild the model with.
     """
     checkpoint = read(run, step)
     if model is None:
-        with configured(run):
-            model = _rebuilt(run)
+        with configured(run, checkpoint.step) as text:
+            config.parse(bindings=overrides)
+            model = _rebuilt(run, text)
     if averaged:
         checkpoint.weights |= files.under("average", checkpoint.state)
     files.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run}")
@@ -43,7 +51,7 @@ def read(run: PathLike, step: int | str | None = None) -> Checkpoint:
     """A run's newest whole checkpoint, or the one at `step`, which may be "best"."""
     store = CheckpointStore(RunFolder(run).path)
     if not store.steps():
-        problem = "has no checkpoint" if os.path.isdir(run) else "does not exist"
+        problem = "has no checkpoints/ with a step in it" if os.path.isdir(run) else "does not exist"
         raise CheckpointError(f"The run folder {run} {problem}.")
     if step is None and (newest := store.latest()):
         return newest
@@ -57,35 +65,31 @@ def read(run: PathLike, step: int | str | None = None) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def configured(run: PathLike) -> Iterator[None]:
-    """Puts a run's bindings, and no others, in force for the block."""
+def configured(run: PathLike, step: float = math.inf) -> Iterator[str]:
+    """Puts in force the bindings that a run had at `step`, and no others, and gives their text."""
     folder = RunFolder(run)
-    if folder.read_text(folder.CONFIG) is None:
+    name = folder.config_at(step)
+    if (text := folder.read_text(name)) is None:
         raise _built_in_python(run, "it has no config.gin")
     parsing.register_everything()
-    with config.isolated():
-        parsing.parse_file(folder.path / folder.CONFIG, skip_unknown=True)
+    with config.isolated(), bindings.naming_what_is_undefined():
+        parsing.parse_file(folder.path / name, skip_unknown=True)
         config.bind(f"{trainer_lib.KEY}.output_dir", str(folder.path))  # For inputs that keep files there.
-        yield
+        yield text
 
 
-def _rebuilt(run: PathLike) -> Layer:
+def _rebuilt(run: PathLike, config_text: str) -> Layer:
     beside_the_model = ("laminax.data.", "laminax.optimizers.", "laminax.supervised.")
     unstored = [
         key
-        for key in record.unstored(RunFolder(run).read_text(RunFolder.CONFIG) or "")
+        for key in record.unstored(config_text)
         if key == f"{trainer_lib.KEY}.model" or not key.startswith(beside_the_model)
     ]
     if unstored:
         raise _built_in_python(run, f"its config.gin lacks {', '.join(unstored)}")
-    if agent := bindings.value(f"{trainer_lib.KEY}.agent"):
-        model = agent(progress=False).model
-    else:
-        model = trainer_lib.make_model(bindings.value(f"{trainer_lib.KEY}.model"), mode="eval")
-    for layer, _ in tree.walk(model):
-        if layer.mode == "train":  # A model that takes no mode was built for training.
-            layer.mode = "eval"
-    return model
+    agent = bindings.value(f"{trainer_lib.KEY}.agent")
+    model = agent(progress=False).model if agent else bindings.value(f"{trainer_lib.KEY}.model")
+    return trainer_lib.make_model(model, mode="eval")
 
 
 def _built_in_python(run: PathLike, reason: str) -> CheckpointError:

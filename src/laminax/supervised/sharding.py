@@ -57,8 +57,8 @@ class Placement:
     ) -> None:
         devices = jax.devices()
         n_devices = len(devices) if n_devices is None else n_devices
-        if not 1 <= n_devices <= len(devices):
-            raise ConfigError(f"n_devices is {n_devices}, but JAX sees {len(devices)}.")
+        if n_devices not in range(1, len(devices) + 1):
+            raise ConfigError(f"n_devices is {n_devices!r}, but JAX sees {len(devices)}.")
         if jax.process_count() > 1 and n_devices != len(devices):
             raise ConfigError(f"Several hosts use all their {len(devices)} devices, so leave n_devices out.")
         if model_axis_size < 1 or n_devices % model_axis_size:

@@ -16,7 +16,7 @@ from laminax.data import Inputs, batcher
 from laminax.data.streams import check_count
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
-from laminax.layers.base import files
+from laminax.layers.base import files, tree
 from laminax.optimizers import Adafactor
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import BaseLoop
@@ -59,7 +59,7 @@ def train(
 ) -> Any:
     """Trains until step `steps`, from whatever `output_dir` already holds, and returns the loop.
 
-    The model, the loss, the inputs, the optimizer and each metric are given either made or as a function
+    The model, loss, inputs, optimizer, schedule and each metric are given either made or as a function
     that makes them. `Loop`'s other settings, such as `Loop.precision`, are bound in gin.
 
     Args:
@@ -104,18 +104,19 @@ def train(
                     layer.rng = seed  # For the weights that the checkpoint does not bring.
                     layer.init_from_file(init_checkpoint, input_signature=signature, partial=init_partially)
                 tokenizer = getattr(data, "tokenizer", None)
-                loop = Loop(
-                    layer, task, eval_tasks=make_eval_task(data, loss, metrics, eval_steps), **settings
-                )
+                eval_task = make_eval_task(data, loss, metrics, eval_steps)
+                loop = Loop(layer, task, _eval_model(model), eval_task, **settings)
         except CheckpointError:
             _report_changes(old_config, record.text(given_in_python))
             raise
-        if hosts.is_chief():
+        for key in bindings.unused():
+            logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
+        if old_config and steps <= loop.step:
+            logger.warning("The run is already at step %d. Raise train.steps to extend it.", loop.step)
+        elif hosts.is_chief():
             _record(folder, old_config, record.text(given_in_python), loop.step)
             if tokenizer is not None:
                 tokenizer.save(folder.path)
-        if 0 < steps <= loop.step:
-            logger.info("The run is already at step %d. Raise train.steps to extend it.", loop.step)
         loop.run_until(steps)
     return loop
 
@@ -132,7 +133,16 @@ def make_model(model: Any, mode: str = "train") -> Layer:
         model = model(mode=mode) if "mode" in inspect.signature(model).parameters else model()
     if not isinstance(model, Layer):
         raise ConfigError(f"train.model must be a layer or make one, got {model!r}. In gin, write @Name.")
+    if mode == "eval":  # Some layers may have been built without it.
+        for layer, _ in tree.walk(model):
+            layer._mode = "eval" if layer._mode == "train" else layer._mode
     return model
+
+
+def _eval_model(model: Any) -> Layer | None:
+    """Our models follow a call's mode. A user's may have been shaped by the mode that it was built with."""
+    is_users = not isinstance(model, Layer) and not getattr(model, "__module__", "").startswith("laminax.")
+    return make_model(model, "eval") if is_users and "mode" in inspect.signature(model).parameters else None
 
 
 def make_inputs(inputs: Any) -> Inputs:
@@ -144,7 +154,12 @@ def make_inputs(inputs: Any) -> Inputs:
 
 
 def _make_task(data: Inputs, loss: Layer, optimizer: Any, lr_schedule_fn: Any) -> TrainTask:
-    schedule = lr_schedule_fn and lr_schedule_fn()
+    if lr_schedule_fn is not None and not callable(lr_schedule_fn):
+        raise ConfigError(
+            f"train.lr_schedule_fn makes a schedule, as @constant does; got {lr_schedule_fn!r}."
+        )
+    is_made = lr_schedule_fn is None or "step" in inspect.signature(lr_schedule_fn).parameters
+    schedule = lr_schedule_fn if is_made else lr_schedule_fn()
     if (
         schedule
         and (name := bindings.referent(f"{KEY}.optimizer"))
@@ -167,6 +182,8 @@ def make_eval_task(
             "CrossEntropyLoss",
         )
         metrics = {"accuracy": WeightedCategoryAccuracy} if is_over_classes else {}
+    if not isinstance(metrics, Mapping):
+        raise ConfigError('train.metrics gives each metric a name, as in {"accuracy": @Accuracy}.')
     named = {"loss": loss} | {name: made(metric) for name, metric in metrics.items()}
     return EvalTask(
         lambda: data.eval_stream(jax.device_count()), list(named.values()), list(named), n_batches
@@ -183,7 +200,7 @@ def _report_changes(old_config: str | None, new_config: str) -> list[str]:
 
 
 def _record(folder: RunFolder, old_config: str | None, new_config: str, step: int) -> None:
-    kept_as = f"config_until_{step}.gin"
+    kept_as = folder.config_until(step)
     if old_config and _report_changes(old_config, new_config) and folder.read_text(kept_as) is None:
         folder.write_text(kept_as, old_config)
     folder.write_text(folder.CONFIG, new_config)

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import jax
+
 from laminax import shapes
 from laminax.errors import LayerError
 from laminax.layers.base import frames, tree
@@ -15,6 +17,9 @@ from laminax.trees import Tree
 
 if TYPE_CHECKING:
     from laminax.layers.base.interface import Layer
+
+
+_TRACED_HINT = "forward is traced: use jax.numpy for NumPy, and jnp.where or Cond to branch on a value."
 
 
 def building_line(layer: Layer) -> str:
@@ -70,7 +75,9 @@ def blaming(layer: Layer, inputs: Tree) -> Iterator[None]:
         elif _awaits_init(layer):
             problem, cause = not_initialized(), error
         else:
-            problem, cause = LayerError(f"failed with {type(error).__name__}: {error}"), error
+            hint = _TRACED_HINT if isinstance(error, jax.errors.JAXTypeError) else ""
+            text = str(error).partition("\n")[0] if hint else error
+            problem, cause = LayerError(f"failed with {type(error).__name__}: {text}", hint), error
         raise located(problem, subject(layer), layer._built_at, shapes.describe(inputs)) from cause
 
 

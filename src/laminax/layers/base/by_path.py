@@ -42,4 +42,4 @@ def _nested(model: Layer, kind: tree.Kind, named: Named, lent: Mapping[int, Tree
         id(node.layer): tree.from_paths(node, caches.without_caches(node.layer._stored[kind]), kind, named)
         for node in tree.walk(model)
     }
-    return tree.nest(model, lambda layer: lent.get(id(layer), own[id(layer)]))
+    return tree.nest(model, kind, lambda layer: lent.get(id(layer), own[id(layer)]))

@@ -60,6 +60,8 @@ def _spread(f: Callable[..., Any], n_in: int, inputs: Any) -> Any:
 
 
 def _count_arguments(f: Callable[..., Any]) -> int:
+    if hasattr(f, "nin"):  # A ufunc, such as jnp.maximum.
+        return f.nin
     parameters = inspect.signature(f).parameters.values()
     if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
         raise ConfigError("Fn cannot count the inputs of a function that takes *args. Give n_in.")

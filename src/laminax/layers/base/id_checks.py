@@ -32,18 +32,18 @@ _collector: ContextVar[tuple[list[IdRange], Any] | None] = ContextVar("collector
 
 def require_ids(ids: jax.Array, limit: int, noun: str) -> None:
     """Called from `forward`: every id lies in `range(limit)`. `noun` is "token id", say."""
-    call, collector = frames.call.get(), _collector.get()
-    if call is None or ids.size == 0:
-        return
-    extremes = jnp.stack([ids.min(), ids.max()])
-    is_known = not frames.has_tracers(extremes)
-    # A value from inside a scan or the like cannot leave it.
-    if is_known or (collector and collector[1] == get_opaque_trace_state()):
-        found = IdRange(extremes, limit, noun, blame.subject(call.layer), call.layer._built_at)
-        if is_known:
-            raise_if_outside([found])
-        elif collector:
-            collector[0].append(found)
+    if (call := frames.call.get()) and ids.size:
+        extremes = jnp.stack([ids.min(), ids.max()])
+        pass_on([IdRange(extremes, limit, noun, blame.subject(call.layer), call.layer._built_at)])
+
+
+def pass_on(ranges: list[IdRange]) -> None:
+    """Checks ranges that are known, and gives traced ones to whoever is collecting in this same trace."""
+    collector = _collector.get()
+    if not frames.has_tracers(ranges):
+        raise_if_outside(ranges)
+    elif collector and collector[1] == get_opaque_trace_state():
+        collector[0].extend(ranges)
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def collecting() -> Iterator[list[IdRange]]:
 def raise_if_outside(ranges: Iterable[IdRange]) -> None:
     for found in ranges:
         ids = jax.device_get(found.extremes)
-        if ids.min() < 0 or ids.max() >= found.limit:
+        if ids.size and (ids.min() < 0 or ids.max() >= found.limit):
             culprit = ids.min() if ids.min() < 0 else ids.max()
             problem = LayerError(
                 f"got {found.noun} {culprit}, but has only {found.limit}, from 0 to {found.limit - 1}."

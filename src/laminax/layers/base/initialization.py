@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import types
 import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -18,8 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax import shapes
+from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.base import blame, caches, frames, tree
+from laminax.layers.base import caches, frames, tree
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 
@@ -40,6 +43,7 @@ class Initializer:
     ) -> None:
         self.root, self._key, self._shapes_only = root, random.raw_key(key), shapes_only
         self._paths: dict[int, str] = {}
+        self._stand_ins: dict[int, tuple[jax.Array, ShapeDtype]] = {}
 
     def trace(self, layer: Layer, input_signature: Tree) -> Tree:
         """Sets up `layer` and whatever it calls, and returns its output signature."""
@@ -64,21 +68,30 @@ class Initializer:
 
     def usable(self, values: Tree) -> Tree:
         """Stored values as the trace can compute with them."""
-        if self._shapes_only is None:
-            return values
-        return jax.tree.map(
-            lambda leaf: jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, ShapeDtype) else leaf, values
-        )
 
-    def is_from_sublayers(self, layer: Layer, kind: tree.Kind, value: Tree) -> bool:
-        """Whether `value` only gathers what the sublayers hold, as a combinator written for Trax does."""
-        if not isinstance(value, tuple | list) or len(value) != len(layer.sublayers):
-            return False
-        given, held = jax.tree.leaves(value), jax.tree.leaves(tree.nest(layer, lambda it: it._stored[kind]))
-        return len(given) == len(held) and all(
-            new is old or (isinstance(old, ShapeDtype) and shapes.signature(new) == old)
-            for new, old in zip(given, held, strict=True)
-        )
+        def stand_in(leaf: Any) -> Any:
+            if not isinstance(leaf, ShapeDtype):
+                return leaf
+            zeros = jnp.zeros(leaf.shape, leaf.dtype)
+            self._stand_ins[id(zeros)] = zeros, leaf
+            return zeros
+
+        return jax.tree.map(stand_in, values) if self._shapes_only else values
+
+    def take(self, layer: Layer, kind: tree.Kind, value: Tree) -> None:
+        """Stores what a layer's set-up assigns, unless that only gathers what its sublayers already hold.
+
+        A layer written for Trax gathers them in a tuple, or takes those of its one sublayer as its own.
+        """
+        held = tuple(tree.nest(child, kind, lambda it: it._stored[kind]) for child in layer.sublayers)
+        given = (self._stand_ins.get(id(leaf), (leaf,))[-1] for leaf in jax.tree.leaves(value))
+        gathers = held and set(map(id, given)) == set(map(id, jax.tree.leaves(held)))
+        if gathers and len(held) == 1 and jax.tree.structure(value) == jax.tree.structure(held[0]):
+            layer._unwrapped = (*layer._unwrapped, kind)
+        elif gathers and isinstance(value, tuple | list) and len(value) == len(held):
+            layer._sublayers = layer.sublayers  # So that each keeps its entry, even an empty one.
+        else:
+            frames.write(layer, kind, value)
 
     def _set_up(self, layer: Layer, input_signature: Tree) -> None:
         given = {kind: own for kind, own in layer._stored.items() if not tree.is_empty(own)}
@@ -114,6 +127,8 @@ def _abstractly_if_possible(set_up: Callable[[Any], Tree], key: Any) -> Tree:
 
 def initialize(layer: Layer, input_signature: Tree, key: Callable[[], jax.Array], reset: bool) -> None:
     """Fills whatever is empty under `layer`, or everything if `reset`, and empties the decoding caches."""
+    if layer.n_in == 1 and isinstance(input_signature, tuple) and set(map(type, input_signature)) == {int}:
+        raise ConfigError(f"init takes a signature, not a shape. Write ShapeDtype({input_signature}).")
     filling = frames.initializer.get()
     if filling and filling.path_of(layer) is not None:
         filling.trace(layer, input_signature)
@@ -125,10 +140,15 @@ def initialize(layer: Layer, input_signature: Tree, key: Callable[[], jax.Array]
                 for kind, own in node.layer._stored.items()
             }
             node.layer._is_initialized &= not reset
-        with jax.core.eval_context():
-            Initializer(layer, key()).trace(layer, input_signature)
-        with blame.blaming(layer, input_signature):
-            layer.named_weights()  # Finds a duplicate path now, not at the first checkpoint.
+        try:
+            with jax.core.eval_context():
+                Initializer(layer, key()).trace(layer, input_signature)
+        except LayerError as error:
+            # A lone layer may be set up with no signature, or compute with NumPy, which cannot be traced.
+            is_untraceable = input_signature is None or isinstance(error.__cause__, jax.errors.JAXTypeError)
+            if layer.sublayers or layer._is_pending or not is_untraceable:
+                raise
+        layer.named_weights()  # Finds a duplicate path now, not at the first checkpoint.
     layer._input_signature = shapes.signature(input_signature)
 
 
@@ -145,11 +165,18 @@ def rolled_back_on_error(root: Layer) -> Iterator[None]:
 
 
 def scratch_copy(root: Layer) -> Layer:
-    """Layers that a check may set up without touching the user's. It shares their arrays."""
+    """Layers that a check may set up without touching the user's, whose other objects it shares."""
     layers = [node.layer for node in tree.walk(root)]
     if not any(layer._is_pending for layer in layers):
         return root
-    return copy.deepcopy(root, {id(layer._stored): layer._stored for layer in layers})
+    copied = (*map(type, layers), list, tuple, dict, set, types.MethodType, functools.partial)
+    shared = [
+        it
+        for layer in layers
+        for it in vars(layer).values()
+        if it is layer._stored or not isinstance(it, copied)
+    ]
+    return copy.deepcopy(root, {id(it): it for it in shared})
 
 
 def infer(layer: Layer, input_signature: Tree) -> tuple[Layer, Tree]:

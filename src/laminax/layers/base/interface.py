@@ -22,6 +22,13 @@ from laminax.trees import Tree
 EMPTY_WEIGHTS = EMPTY_STATE = tree.EMPTY
 
 
+class _SetByConstructor:
+    def __get__(self, layer: Any, kind: type) -> Any:
+        if layer is None:
+            return self
+        raise LayerError(f"{kind.__name__}.__init__ must call super().__init__().")
+
+
 class Layer:
     """A function from `n_in` values to `n_out`, with weights, state and randomness.
 
@@ -43,14 +50,15 @@ class Layer:
     state_names: Sequence[str] = ()
 
     _is_transparent: ClassVar[bool] = False  # Adds nothing to paths unless it is named.
-    _is_wrapper: ClassVar[bool] = (
-        False  # Its weights and state are its one sublayer's, with no tuple round them.
-    )
+    _unwrapped: tuple[Kind, ...] = ()  # Which of its one sublayer's values it shows with no tuple round them.
     _sublayers: Sequence[Layer] = ()
-    _mode = "train"
+    _built_mode = "train"
     _rng: jax.Array | None = None
     _is_initialized = False
     _input_signature: Tree = None
+    _n_in: Any = _SetByConstructor()
+    _name: Any = _SetByConstructor()
+    _stored: Any = _SetByConstructor()
 
     def __init__(
         self,
@@ -62,7 +70,7 @@ class Layer:
         self._n_in, self._n_out = n_in, n_out
         self._name = name or self._kind
         self._sublayers_to_print = sublayers_to_print
-        self._stored: dict[Kind, Tree] = dict.fromkeys(tree.KINDS, tree.EMPTY)
+        self._stored = dict.fromkeys(tree.KINDS, tree.EMPTY)
         self._built_at = blame.building_line(self)
 
     # What a subclass defines.
@@ -114,11 +122,20 @@ class Layer:
     @property
     def mode(self) -> str:
         """The mode of the call, if it chose one, and otherwise the mode that the layer was built with."""
-        return policy.current().mode or self._mode
+        return self._mode
 
     @mode.setter
     def mode(self, mode: str) -> None:
-        self._mode = mode
+        for layer in [it for it, _ in tree.walk(self)] if self._is_transparent else [self]:
+            layer._mode = mode
+
+    @property
+    def _mode(self) -> str:  # Layers written for Trax keep their mode here, so they too follow the call's.
+        return policy.current().mode or self._built_mode
+
+    @_mode.setter
+    def _mode(self, mode: str) -> None:
+        self._built_mode = mode
 
     @property
     def weights(self) -> Tree:
@@ -292,6 +309,10 @@ class Layer:
         return type(self).init_weights_and_state is not Layer.init_weights_and_state
 
     @property
+    def _may_be_given_state(self) -> bool:
+        return hasattr(self, "decode")
+
+    @property
     def _is_pending(self) -> bool:
         return self._has_setup and not self._is_initialized
 
@@ -326,7 +347,7 @@ class Layer:
                 )
 
     def _nested(self, kind: Kind) -> Tree:
-        return tree.nest(self, lambda layer: frames.read(layer, kind))
+        return tree.nest(self, kind, lambda layer: frames.read(layer, kind))
 
     def _distribute(self, kind: Kind, nested: Tree) -> None:
         for layer, own in tree.unnest(self, nested, kind):
@@ -341,8 +362,7 @@ class Layer:
         if not frames.running(self):
             self._distribute(kind, value)
         elif filling and is_setting_up:
-            if not filling.is_from_sublayers(self, kind, value):
-                frames.write(self, kind, value)
+            filling.take(self, kind, value)
         elif tree.is_empty(frames.read(self, kind)):
             self._distribute(kind, value)
         else:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import functools
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -44,7 +46,8 @@ def walk(root: Layer) -> Iterator[Node]:
 
 
 def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
-    if layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_"):
+    is_named = layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_")
+    if is_named and not _is_named_by_its_class(type(layer)):
         return layer.name
     if layer._is_transparent:
         return ""
@@ -52,6 +55,14 @@ def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
     kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_")
     ordinals[kind] += 1
     return f"{kind}_{ordinals[kind] - 1}"
+
+
+@functools.cache
+def _is_named_by_its_class(kind: type) -> bool:
+    """A user's class that takes no `name` gives all its layers one, which cannot tell their paths apart."""
+    constructor = kind.__init__  # type: ignore[misc]
+    takes_name = {"name", "kwargs"} & inspect.signature(constructor).parameters.keys()
+    return not constructor.__module__.startswith("laminax.") and not takes_name
 
 
 def join(path: str, segment: str) -> str:
@@ -62,7 +73,7 @@ def is_empty(value: Tree) -> bool:
     return value is None or (isinstance(value, tuple | list) and not value)
 
 
-def nest(root: Layer, own: Callable[[Layer], Tree]) -> Tree:
+def nest(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> Tree:
     """A layer's own values, if it has any, then an entry for each sublayer. A repeated layer is empty."""
     seen: set[int] = set()
 
@@ -70,11 +81,11 @@ def nest(root: Layer, own: Callable[[Layer], Tree]) -> Tree:
         if id(layer) in seen:
             return EMPTY
         seen.add(id(layer))
+        if not _has_entries(layer, kind):
+            return own(layer)
         value, children = own(layer), tuple(visit(child) for child in layer.sublayers)
-        if layer._is_wrapper:
+        if kind in layer._unwrapped:
             return children[0]
-        if not children:
-            return value
         return children if is_empty(value) else (value, *children)
 
     return visit(root)
@@ -96,14 +107,23 @@ def unnest(root: Layer, nested: Tree, kind: Kind) -> list[tuple[Layer, Tree]]:
     return list(found.values())
 
 
+def _has_entries(layer: Layer, kind: Kind) -> bool:
+    """A layer that only keeps, say, a `Relu` in an attribute shows its own values bare, as in Trax."""
+    if "_sublayers" in vars(layer):
+        return bool(layer.sublayers)
+    return any(
+        it._has_setup or not is_empty(it._stored[kind]) or (kind == "state" and it._may_be_given_state)
+        for it, _ in walk(layer)
+        if it is not layer
+    )
+
+
 def _split(layer: Layer, value: Tree, kind: Kind) -> tuple[Tree, Tree]:
     n_children = len(layer.sublayers)
-    if layer._is_wrapper:
+    if kind in layer._unwrapped:
         return EMPTY, [value]
-    if is_empty(value):
-        return EMPTY, [EMPTY] * n_children
-    if not n_children:
-        return value, []
+    if is_empty(value) or not _has_entries(layer, kind):
+        return EMPTY if is_empty(value) else value, [EMPTY] * n_children
     n_entries = len(value) if isinstance(value, tuple | list) else None
     if n_entries == n_children:
         return EMPTY, value
@@ -128,8 +148,8 @@ def by_path(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> dict[str, 
         for path, leaf in zip(leaf_paths(node, value, kind), jax.tree.leaves(value), strict=True):
             if path in named:
                 raise LayerError(
-                    f'Two layers keep their {kind} at the path "{path}". Paths are how weights are saved, '
-                    "so give each of them a name of its own, or none."
+                    f'The path "{path}" has the {kind} of two layers. Paths are how weights are saved, '
+                    "so give each layer a name of its own, or none."
                 )
             named[path] = leaf
     return named

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers.base import Fn, Layer
+from laminax.layers.base import Fn, Layer, tree
 from laminax.layers.combinators.routing import Concatenate, Select, elementwise
 from laminax.layers.combinators.stack import Combinator, Stack, apply, as_stack, flattened, from_stack
 
@@ -87,7 +87,9 @@ class Branch(Serial):
     def __init__(self, *layers: Any, name: str | None = "Branch") -> None:
         branches = [as_layer(layer) for layer in layers]
         copies = Select([index for branch in branches for index in range(branch.n_in)])
-        super().__init__(copies, Parallel(*branches), name=name, sublayers_to_print=branches)
+        steps = branches if len(branches) == 1 else [copies, Parallel(*branches)]
+        super().__init__(steps, name=name, sublayers_to_print=branches)
+        self._unwrapped = tree.KINDS if len(branches) == 1 else ()
 
 
 @configurable
@@ -101,7 +103,11 @@ class Residual(Serial):
 
     def __init__(self, *layers: Any, shortcut: Any = None, name: str | None = None) -> None:
         hint = "A Residual's body must end at the width that it started with ({width})."
-        super().__init__(Branch(shortcut, layers), elementwise("Add", operator.add, hint=hint), name=name)
+        super().__init__(
+            Branch(shortcut, layers[0] if len(layers) == 1 else layers),
+            elementwise("Add", operator.add, hint=hint),
+            name=name,
+        )
 
 
 @configurable

@@ -9,7 +9,7 @@ from laminax import shapes
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.base import Layer, frames, tree
+from laminax.layers.base import Layer, frames, id_checks, tree
 from laminax.layers.base.caches import Cursor
 from laminax.layers.combinators.composition import as_layer
 from laminax.layers.combinators.routing import Select
@@ -77,24 +77,26 @@ class Scan(Combinator):
 
         def step(carried: tuple[Stack, Tree], scanned: tuple[jax.Array, Stack]) -> Any:
             (carry, state), (position, items) = carried, scanned
-            result, state = self.body.pure_fn(
-                from_stack(items + carry), weights, state, random.derive(key, position)
-            )
+            with id_checks.collecting() as id_ranges:
+                result, state = self.body.pure_fn(
+                    from_stack(items + carry), weights, state, random.derive(key, position)
+                )
             stack = outputs_of(self.body, result)
             new_carry = stack[n_outputs:]
             if lengths is not None:  # Padding leaves a row's carry as it was.
                 new_carry = jax.tree.map(
                     lambda new, old: jnp.where(position < lengths, new.T, old.T).T, new_carry, carry
                 )
-            return (new_carry, state), stack[:n_outputs]
+            return (new_carry, state), (stack[:n_outputs], id_ranges)
 
         sequences = jax.tree.map(lambda sequence: jnp.moveaxis(sequence, self._axis, 0), sequences)
         positions = jnp.arange(len(jax.tree.leaves(sequences)[0]))
-        (carry, self.body.state), outputs = jax.lax.scan(
+        (carry, self.body.state), (outputs, id_ranges) = jax.lax.scan(
             jax.checkpoint(step, prevent_cse=False) if self._remat else step,
             (carry, self.body.state),
             (positions, sequences),
         )
+        id_checks.pass_on(id_ranges)
         return jax.tree.map(lambda output: jnp.moveaxis(output, 0, self._axis), outputs), carry
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from laminax.config import configurable
-from laminax.layers.base import Layer, frames, id_checks
+from laminax.layers.base import Layer, frames, id_checks, tree
 from laminax.layers.base.caches import Cursor
 from laminax.layers.combinators.composition import as_layer
 from laminax.layers.combinators.stack import Combinator
@@ -29,7 +29,7 @@ class Accelerate(Wrapper):
     `n_devices` is accepted from programs written for Trax; a call runs where its inputs lie.
     """
 
-    _is_wrapper = True
+    _unwrapped = tree.KINDS
 
     def __init__(self, layer: Layer, n_devices: int | None = None) -> None:
         super().__init__(layer)
@@ -50,6 +50,14 @@ class Accelerate(Wrapper):
 
         return run
 
+    def replicate_weights(self, weights: Tree) -> None:
+        """Trax's way to set `weights`."""
+        self.weights = weights
+
+    def replicate_state(self, state: Tree) -> None:
+        """Trax's way to set `state`."""
+        self.state = state
+
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_compiled"}
 
@@ -58,7 +66,7 @@ class Accelerate(Wrapper):
 class Remat(Wrapper):
     """Keeps only a layer's inputs for the backward pass, which recomputes the rest. No result changes."""
 
-    _is_wrapper = True
+    _unwrapped = tree.KINDS
 
     def __init__(self, layer: Layer) -> None:
         super().__init__(layer)
@@ -69,14 +77,15 @@ class Remat(Wrapper):
             return self.sublayer(inputs)
 
         @jax.checkpoint
-        def run(inputs: Any, weights: Tree, state: Tree, key: jax.Array) -> tuple[Any, Tree]:
-            with frames.opened(self, weights, state, key) as inner:
+        def run(inputs: Any, weights: Tree, state: Tree, key: jax.Array) -> Tree:
+            with frames.opened(self, weights, state, key) as inner, id_checks.collecting() as id_ranges:
                 inner.n_keys_drawn = outer.n_keys_drawn  # So that dropout draws the masks that it would have.
                 outputs = self.sublayer(inputs)
                 outer.n_keys_drawn = inner.n_keys_drawn
-                return outputs, self.state
+                return outputs, self.state, id_ranges
 
-        outputs, self.state = run(inputs, self.weights, self.state, outer.key)
+        outputs, self.state, id_ranges = run(inputs, self.weights, self.state, outer.key)
+        id_checks.pass_on(id_ranges)
         return outputs
 
 

@@ -35,8 +35,8 @@ class Dropout(Layer):
 
     @rate.setter
     def rate(self, rate: float) -> None:
-        if not 0 <= rate < 1:
-            raise ConfigError(f"A dropout rate is at least 0 and less than 1, got {rate}.")
+        if isinstance(rate, str) or not 0 <= rate < 1:
+            raise ConfigError(f"A dropout rate is at least 0 and less than 1, got {rate!r}.")
         self._rate = rate
 
     @property
@@ -47,6 +47,10 @@ class Dropout(Layer):
         """A fresh key and the rate, for a parent that applies the mask inside a loop of its own."""
         frame = frames.frame.get()
         return frame.next_key() if frame else self.rng, self._rate_in_force
+
+    @property
+    def _may_be_given_state(self) -> bool:
+        return True
 
     @property
     def _rate_in_force(self) -> Any:

@@ -24,9 +24,11 @@ def _cross_entropy(name: str, n_in: int, smoothing: float | None = None, cutoff:
 
     def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
         logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-        is_target = checked_labels(logits, targets, weights)[..., None] == jnp.arange(logits.shape[-1])
+        labels = checked_labels(logits, targets, weights)
+        is_target = labels[..., None] == jnp.arange(logits.shape[-1])
         # A masked sum fuses with the softmax's gradient, where a gather would need a scatter.
         expected = jnp.where(is_target, logits, 0).sum(axis=-1)
+        expected = jnp.where((labels >= 0) & (labels < logits.shape[-1]), expected, jnp.nan)
         if smoothing:
             expected = (1 - smoothing) * expected + smoothing * logits.mean(axis=-1)
         losses = jax.nn.logsumexp(logits, axis=-1) - expected

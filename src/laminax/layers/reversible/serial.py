@@ -72,7 +72,7 @@ class ReversibleSerial(Serial, ReversibleLayer):
         after = _own_values(self, state if new_state is None else new_state, "state")
         with frames.opened(self, weights, state, key):
             for index, step in reversed(list(enumerate(self._steps))):
-                given = step.weights, step.state, _nested(step, after), random.derive(key, index)
+                given = step.weights, step.state, _nested(step, "state", after), random.derive(key, index)
                 inputs = step.reverse(from_stack(stack[: step.n_out]), *given)
                 stack = as_stack(inputs) + stack[step.n_out :]
         return from_stack(stack)
@@ -100,7 +100,7 @@ class ReversibleSerial(Serial, ReversibleLayer):
         own_weights = _own_values(self, weights, "weights")
         own_grads: dict[int, Tree] = {}
         for step, visit in zip(self._steps[::-1], visits[::-1], strict=True):
-            n_out, step_weights = step.n_out, _nested(step, own_weights)
+            n_out, step_weights = step.n_out, _nested(step, "weights", own_weights)
             # Without the barrier XLA would see work that the forward pass did, and keep its results.
             given = jax.lax.optimization_barrier((stack[:n_out], stack_grads[:n_out], step_weights, visit))
             with policy.using(*call_policy):
@@ -109,7 +109,12 @@ class ReversibleSerial(Serial, ReversibleLayer):
             for owner, grad in _own_values(step, weight_grads, "weights").items():
                 is_shared = owner in own_grads
                 own_grads[owner] = jax.tree.map(jnp.add, own_grads[owner], grad) if is_shared else grad
-        return stack_grads, tree.nest(self, lambda it: own_grads.get(id(it), tree.EMPTY)), None, None
+        return (
+            stack_grads,
+            tree.nest(self, "weights", lambda it: own_grads.get(id(it), tree.EMPTY)),
+            None,
+            None,
+        )
 
 
 def _undo(
@@ -137,6 +142,6 @@ def _own_values(root: ReversibleLayer, nested: Tree, kind: tree.Kind) -> dict[in
     return {id(layer): own for layer, own in tree.unnest(root, nested, kind)}
 
 
-def _nested(step: ReversibleLayer, own_values: dict[int, Tree]) -> Tree:
+def _nested(step: ReversibleLayer, kind: tree.Kind, own_values: dict[int, Tree]) -> Tree:
     """A step's part of the stack's values, with those of layers that it shares with earlier steps."""
-    return tree.nest(step, lambda layer: own_values[id(layer)])
+    return tree.nest(step, kind, lambda layer: own_values[id(layer)])

@@ -1,7 +1,9 @@
 """The interface through which anything follows or steers a loop."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from laminax.errors import ConfigError
 
 
 class TrainingStepCallback:
@@ -58,3 +60,9 @@ class TrainingStepCallback:
 
     def set_state(self, state: Any) -> None:
         """Takes back what `get_state` gave, when a run resumes."""
+
+
+def require_metric(use: str, name: str, names: Collection[str] | None) -> None:
+    """Refuses a name that is not among the eval metrics, if those are known. `use` starts the sentence."""
+    if names is not None and name not in names:
+        raise ConfigError(f'{use} "{name}", but the eval metrics are: {", ".join(names) or "none"}.')

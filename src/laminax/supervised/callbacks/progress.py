@@ -1,5 +1,6 @@
 """Showing a run as it goes."""
 
+import contextlib
 import datetime
 import sys
 import time
@@ -55,7 +56,10 @@ class Progress(TrainingStepCallback):
             *_shown(values),
             *(self._time_left(step) if split == "train" else ()),
         ]
-        print("  ".join(parts), flush=True)
+        with contextlib.suppress(
+            BrokenPipeError
+        ):  # The reader has gone, which is no reason to stop training.
+            print("  ".join(parts), flush=True)
 
     def on_run_end(self) -> None:
         if self._bar:

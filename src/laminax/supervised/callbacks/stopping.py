@@ -6,8 +6,7 @@ from typing import Any
 
 from laminax.config import configurable
 from laminax.data.streams import check_count
-from laminax.errors import ConfigError
-from laminax.supervised.callbacks.base import TrainingStepCallback
+from laminax.supervised.callbacks.base import TrainingStepCallback, require_metric
 
 
 @configurable
@@ -29,15 +28,13 @@ class EarlyStopping(TrainingStepCallback):
         self._best, self._n_stale = math.inf, 0
 
     def on_run_begin(self, last_step: int) -> None:
+        require_metric("EarlyStopping watches", self._metric, self.loop.metric_names)
         self._stop_if_stale()  # A run that has stopped stays so when its command is run again.
 
     def on_log(self, step: int, split: str, values: Mapping[str, float]) -> None:
         if split != "eval":
             return
-        if self._metric not in values:
-            raise ConfigError(
-                f'EarlyStopping watches "{self._metric}", but there are only: {", ".join(values)}.'
-            )
+        require_metric("EarlyStopping watches", self._metric, values)
         if (value := self._sign * values[self._metric]) < self._best - self._min_delta:
             self._best, self._n_stale = value, 0
         else:
