@@ -8,7 +8,7 @@ from laminax import layers as tl
 from laminax.data import train_bpe
 from laminax.errors import ConfigError, DataError
 from laminax.layers.base import files
-from laminax.pipelines import generation, translation
+from laminax.pipelines import generation, training, translation
 from laminax.shapes import ShapeDtype
 
 TOKENS = ShapeDtype((2, 8), np.int32)
@@ -159,3 +159,13 @@ def test_bad_flags_get_one_message_and_no_text(request, generate, run, flags, me
     status, printed, notices = generate(request.getfixturevalue(run), *flags)
     assert (status, printed) == (1, "")
     assert notices.startswith("error: ") and message in notices
+
+
+@pytest.mark.slow
+def test_translate_small_reaches_bleu_35_on_multi30k(shared_data, tmp_path):
+    def both_sides(split):
+        return [shared_data / "multi30k" / f"{split}.{language}.gz" for language in ("de", "en")]
+
+    training.configure("translate_small", both_sides("train"))
+    training.train(tmp_path)
+    assert translation.bleu(tmp_path, both_sides("test_2016_flickr")) >= 35
