@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from laminax import config, shapes
-from laminax.checkpoints import CheckpointStore
+from laminax import config, rl, shapes
 from laminax.config import bindings, parsing
 from laminax.errors import ConfigError
 from laminax.layers.base import files
 from laminax.layers.base.summary import Summary
-from laminax.pipelines import translation
+from laminax.pipelines import agents, translation
 from laminax.supervised import hosts, runs, trainer_lib
 from laminax.supervised.feeds import Feed
 from laminax.supervised.trainer_lib import KEY
@@ -60,6 +59,8 @@ def train(
     process_id: int | None = None,
 ) -> Any:
     """Trains as configured; with a `coordinator`, as one process of several."""
+    if bindings.written(f"{KEY}.agent"):
+        rl.dispatch_inline()
     if coordinator is not None and num_processes is not None and process_id is not None:
         hosts.join(coordinator, num_processes, process_id)
     elif (coordinator, num_processes, process_id) != (None, None, None):
@@ -82,12 +83,18 @@ def evaluate(
     data: Sequence[PathLike] = (),
     overrides: Sequence[str] = (),
     whole: bool = False,
+    n_episodes: int | None = None,
+    gif: PathLike | None = None,
 ) -> dict[str, float]:
-    """A run's metrics on its evaluation data, or on other files read in the same way.
+    """A run's metrics on its evaluation data or on other files like it, or an agent's mean return.
 
     The weights are those of its best checkpoint if it ranks them, and otherwise of its newest.
     """
-    step = CheckpointStore(run).best_step()
+    step = runs.require_checkpoints(run).best_step()
+    if n_episodes is not None or gif or agents.is_agent(run):
+        if data or whole:
+            raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
+        return agents.evaluate(run, n_episodes, gif, overrides, step)
     model = runs.load(run, step=step, overrides=overrides)
     with runs.configured(run):
         configure(None, overrides=overrides)

@@ -47,12 +47,17 @@ def load(
     return model
 
 
-def read(run: PathLike, step: int | str | None = None) -> Checkpoint:
-    """A run's newest whole checkpoint, or the one at `step`, which may be "best"."""
+def require_checkpoints(run: PathLike) -> CheckpointStore:
     store = CheckpointStore(RunFolder(run).path)
     if not store.steps():
         problem = "has no checkpoints/ with a step in it" if os.path.isdir(run) else "does not exist"
         raise CheckpointError(f"The run folder {run} {problem}.")
+    return store
+
+
+def read(run: PathLike, step: int | str | None = None) -> Checkpoint:
+    """A run's newest whole checkpoint, or the one at `step`, which may be "best"."""
+    store = require_checkpoints(run)
     if step is None and (newest := store.latest()):
         return newest
     if step == "best" and (step := store.best_step()) is None:

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,12 +12,16 @@ def command(
     whole: Annotated[
         bool, typer.Option("--whole", help="Evaluate all of a text, not its last tenth.")
     ] = False,
+    episodes: Annotated[int | None, typer.Option(metavar="N", help="For an agent: how many to play.")] = None,
+    gif: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For an agent: film the first episode.")
+    ] = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
 ) -> None:
-    """Measure a run on its held-out data, or on another file's."""
+    """Measure a run on held-out data, or replay an agent."""
     from laminax.pipelines import training
 
     training.configure(None, imports=imports or ())
-    for name, value in training.evaluate(run, data or (), bindings or (), whole).items():
+    for name, value in training.evaluate(run, data or (), bindings or (), whole, episodes, gif).items():
         print(f"{name} {value:.4f}")
