@@ -1,9 +1,11 @@
 """Fine-tuning a pretrained BERT on a file of labelled texts."""
 
+import contextlib
 import dataclasses
 import json
 import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -104,21 +106,18 @@ def finetune(
     learning_rate = learning_rate or recipe.usual_learning_rate(description)
     logger.info("Training for %s steps, %s to an epoch.", f"{n_steps:,}", f"{len(batches):,}")
 
-    reading = dataclasses.asdict(data.columns) | {
-        "train_path": train_path,
-        "path": eval_path,
-        "task": data.task,
+    shared = {"batch_size": batch_size, "held_out": held_out, "seed": seed}
+    reading = dataclasses.asdict(data.columns) | {"task": data.task, "labels": list(data.labels)}
+    schedule = {"epochs": epochs, "learning_rate": learning_rate, "warmup": warmup}
+    recorded = {
+        MODEL_KEY: {"source": source, "description": json.loads(description.to_json())},
+        INPUTS_KEY: shared | reading | {"train_path": train_path, "path": eval_path},
+        f"{__name__}.finetune": shared | schedule | {"max_length": tokenizer.max_length, "dropout": dropout},
     }
-    reading |= {"labels": list(data.labels), "batch_size": batch_size, "held_out": held_out, "seed": seed}
-    with config.isolated(inherit=True):
-        _bind_fixed(source, network, reading)
-        usual = recipe.training_bindings(description, batches, n_steps, learning_rate, warmup)
-        for key, value in (usual | {f"{KEY}.random_seed": seed}).items():
-            if bindings.written(key) is None:
-                config.bind(key, value)
-        trainer_lib.train(
-            output_dir, PackedBERT(network) if isinstance(batches, PackedBatches) else network, inputs=inputs
-        )
+    usual = recipe.training_bindings(description, batches, n_steps, learning_rate, warmup)
+    with _bound(recorded, usual | {f"{KEY}.random_seed": seed}):
+        trained = PackedBERT(network) if isinstance(batches, PackedBatches) else network
+        trainer_lib.train(output_dir, trained, inputs=inputs)
     runs.load(run, network, step=opening.best_step(output_dir))
     return _score(network, eval_examples)
 
@@ -203,13 +202,23 @@ def _limited(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int)
     return BERTTokenizer(json.dumps(definition))
 
 
-def _bind_fixed(source: str, network: Pretrained, reading: dict[str, Any]) -> None:
-    """What rebuilds the model and reads the files again, with no network."""
-    config.parse(None, [f"{KEY}.model = @{MODEL_KEY}()", f"{KEY}.inputs = @{INPUTS_KEY}"])
-    config.bind(f"{MODEL_KEY}.source", source)
-    config.bind(f"{MODEL_KEY}.description", json.loads(network.description.to_json()))
-    for argument, value in reading.items():
-        config.bind(f"{INPUTS_KEY}.{argument}", value)
+@contextlib.contextmanager
+def _bound(recorded: dict[str, dict[str, Any]], usual: dict[str, Any]) -> Iterator[None]:
+    """Binds what rebuilds the model and reads the files again, and what is `usual` unless the user has."""
+    unused = bindings.unused()
+    in_doubt = {it for it in bindings.GIVEN_ALONE if f"{it[1].rpartition('.')[2]}.{it[2]}" in unused}
+    with config.isolated(inherit=True):
+        config.parse(None, [f"{KEY}.model = @{MODEL_KEY}()", f"{KEY}.inputs = @{INPUTS_KEY}"])
+        # `train` warns of the user's bindings that have no effect. Those two are only for the record.
+        bindings.GIVEN_ALONE.clear()
+        bindings.GIVEN_ALONE.update(in_doubt)
+        for name, arguments in recorded.items():
+            for argument, value in arguments.items():
+                config.bind(f"{name}.{argument}", value)
+        for key, value in usual.items():
+            if bindings.written(key) is None:
+                config.bind(key, value)
+        yield
 
 
 def _score(network: Pretrained, examples: Examples) -> Scores:

@@ -4,18 +4,20 @@ import collections
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from laminax.data.tables import Row, open_table, read_conll, read_labels, read_tags, table_format
-from laminax.data.tables.rows import cell_text, column_key
+from laminax.data.tables import Labels, Row, open_table, read_conll, read_labels, read_tags, table_format
+from laminax.data.tables.rows import cell_text, column_key, error_at
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.pipelines.bert.texts import Columns
 
 TASKS = ("classification", "regression", "tagging")
 _WORDS = "words"
+_TOTAL = re.compile(r"\W*((grand )?totals?|sum)?\W*", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +55,9 @@ class Labelled:
             rows = list(table)
         label: Any = columns.label
         found = read_labels(rows, label, task=task, names=names)  # type: ignore[arg-type]
+        _refuse_totals(rows[-1], columns, found)
         if not labels:
-            is_typed = all(type(row.value(label)) in (bool, int) for row in rows)
+            is_typed = all(type(row.value(label)) in (bool, int, float) for row in rows)
             labels = [json.loads(name) if is_typed else name for name in found.names]
         return cls(found.task, tuple(labels), columns, rows, found.targets.tolist())
 
@@ -105,4 +108,20 @@ class Labelled:
         kept = np.flatnonzero(is_kept).tolist()
         return dataclasses.replace(
             self, rows=[self.rows[at] for at in kept], targets=[self.targets[at] for at in kept]
+        )
+
+
+def _refuse_totals(last: Row, columns: Columns, found: Labels) -> None:
+    """A spreadsheet's last row may add up the labels, which would pass for one more example."""
+    numbers = found.targets.astype(np.float64)
+    if found.names:
+        numbers = np.array([float(name) if name.isdecimal() else np.nan for name in found.names])[
+            found.targets
+        ]
+    is_sum = np.count_nonzero(numbers) > 2 and np.isclose(numbers[:-1].sum(), numbers[-1], rtol=1e-4)
+    if is_sum and _TOTAL.fullmatch(last.text(columns.text)):
+        raise error_at(
+            last.path,
+            last.line,
+            f'"{columns.label}" is the sum of the rows above. Delete this row of totals.',
         )
