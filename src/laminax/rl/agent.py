@@ -29,7 +29,7 @@ from laminax.rl.distributions import Distribution
 from laminax.rl.environments import make_env
 from laminax.rl.learner import Figures, Learner, Turn
 from laminax.rl.normalization import RunningNorm
-from laminax.rl.rollouts import Environments, Rollout, as_rows
+from laminax.rl.rollouts import Rollout, as_rows
 from laminax.rl.tally import Tally
 from laminax.shapes import ShapeDtype
 from laminax.supervised.base_loop import BaseLoop
@@ -81,9 +81,8 @@ class Agent(BaseLoop):
             raise ConfigError(f"{type(self).__name__} trains in one process. Leave --coordinator out.")
         self.stride, self._steps_shape = n_envs * rollout_length, (n_envs, rollout_length)
         super().__init__(**settings)
-        self._make_envs = make_env if env is None else functools.partial(make_env, env)
-        self.envs: Environments = self._make_envs(n_envs=n_envs)
-        self._eval_envs = functools.cache(self._make_envs)
+        self.envs = make_env(n_envs=n_envs) if env is None else make_env(env, n_envs)
+        self._eval_envs = functools.cache(self.envs.make_more)
         self._n_eval_episodes, self._max_eval_length = n_eval_episodes, max_eval_length
         self._lr_schedule = lr_schedule_fn and lr_schedule_fn()
         self._intake = RunningNorm(mode="eval", name="observations") if normalize_observations else ToFloat()
@@ -167,9 +166,7 @@ class Agent(BaseLoop):
         played = []
         for start in range(0, n_episodes, _MOST_EVAL_COPIES):
             watch = None if start else on_frame
-            envs = self._eval_envs(
-                n_envs=min(n_episodes - start, _MOST_EVAL_COPIES), render=watch is not None
-            )
+            envs = self._eval_envs(n_envs=min(n_episodes - start, _MOST_EVAL_COPIES), render=bool(watch))
             played.append(self.actor.play(envs, seed + start, self._max_eval_length, watch))
         returns, lengths = np.concatenate(played, axis=1)
         return {"return": float(returns.mean()), "episode_length": float(lengths.mean())}
@@ -180,9 +177,8 @@ class Agent(BaseLoop):
         noise = self._noise(turn._replace(key=random.derive(turn.key, 0)))
         if self.envs.is_pure:
             position, noise = self._learner.split((position, noise))
-        position, rollout = self._actor.rollout(
-            self.envs, position, noise, (state.weights, state.layer_state)
-        )
+        variables = state.weights, state.layer_state
+        position, rollout = self._actor.rollout(self.envs, position, noise, variables)
         return *self._digest(state, memory, rollout, turn), position, rollout
 
     def _digest(self, state: TrainState, memory: Tree, rollout: Rollout, turn: Turn) -> tuple[Any, ...]:
@@ -216,9 +212,10 @@ class Agent(BaseLoop):
         self._keeper.state, self.memory, self._position = state, memory, position
         self._report_skips(figures.pop("skipped"), figures.pop("updates"))
         self._tally.add(figures | {"learning_rate": params.get("learning_rate", math.nan)})
-        self._tally.add_episodes(
-            np.asarray(rollout.rewards), np.asarray(rollout.terminated) | np.asarray(rollout.truncated)
+        rewards, terminated, truncated = map(
+            np.asarray, (rollout.rewards, rollout.terminated, rollout.truncated)
         )
+        self._tally.add_episodes(rewards, terminated | truncated)
         seconds = time.perf_counter() - started_at
         self._tally.add({"transitions_per_second": self.stride / seconds}, weight=seconds)
 

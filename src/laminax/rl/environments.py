@@ -34,7 +34,12 @@ def make_env(
         render: Asks Gymnasium for pictures. A function must set `render_mode="rgb_array"` itself.
     """
     check_count("make_env", "n_envs", n_envs)
-    options = dict(options or {})
+    envs = _copies(name, n_envs, dict(options or {}), render)
+    envs.make_more = functools.partial(make_env, name, options=options)
+    return envs
+
+
+def _copies(name: Any, n_envs: int, options: dict[str, Any], render: bool) -> Environments:
     if isinstance(name, str):
         options |= {"render_mode": "rgb_array"} if render else {}
         return GymnasiumEnvironments(name, functools.partial(registered, name, options), n_envs)

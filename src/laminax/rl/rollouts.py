@@ -44,6 +44,7 @@ class Environments(abc.ABC):
     observation_signature: ShapeDtype  # Of one copy.
     action_space: Any
     frames_per_second: float = 30
+    make_more: Callable[..., "Environments"]  # `make_env` for this task, whatever gin binds by then.
     is_pure: bool  # Whether `rollout` can be compiled, and the position holds all there is to a copy.
 
     @abc.abstractmethod
