@@ -12,7 +12,7 @@ from laminax import config
 from laminax.config import bindings
 from laminax.data import parallel_text_inputs
 from laminax.data.bpe import END_ID
-from laminax.data.tables.writing import _replacing, _writing
+from laminax.data.output_files import replacing, writing
 from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
@@ -82,9 +82,9 @@ def translate_file(
         if os.path.samefile(input_path, name):
             raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
     translator = _translator(run)
-    with _replacing(name) as file:
+    with replacing(name) as file:
         translations = translate(translator, lines, n_beams, max_tokens)
-        with _writing(name):
+        with writing(name):
             file.write("".join(f"{line}\n" for line in translations).encode())
     return len(lines)
 

@@ -1,17 +1,14 @@
 """Writes rows as CSV, TSV or JSON Lines. The file appears whole or not at all."""
 
-import gzip
 import io
 import logging
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
+from laminax.data.output_files import replacing, writing
 from laminax.data.tables.formulas import guard
 from laminax.data.tables.reading import extension
 from laminax.data.tables.rows import cell_text, listed, to_json, unused_name
@@ -50,7 +47,7 @@ class TableWriter:
         self.n_rows += 1
 
     def _write_line(self, line: str) -> None:
-        with _writing(self._path):
+        with writing(self._path):
             # Half an emoji has no UTF-8; its escape is what JSON would have held.
             self._file.write(line.encode("utf-8", "backslashreplace") + b"\n")
 
@@ -82,44 +79,8 @@ def write_table(
     with suppress(OSError):
         if source is not None and os.path.samefile(name, source):
             raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
-    with _replacing(name) as file:
+    with replacing(name) as file:
         yield TableWriter(file, name, columns, added)
-
-
-@contextmanager
-def _replacing(name: str) -> Iterator[io.BufferedIOBase]:
-    target = Path(os.path.realpath(name))
-    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
-    with _writing(name):
-        if target.exists() and not target.is_file():
-            raise DataError(f"{name} is a folder or a device, not a file. Choose another output file.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        raw = partial.open("xb")
-    file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if name.lower().endswith(".gz") else raw
-    try:
-        with suppress(OSError):
-            shutil.copymode(target, partial)  # A private file stays private.
-        yield file
-        with _writing(name):
-            if file is not raw:
-                file.close()
-            raw.flush()
-            os.fsync(raw.fileno())
-            raw.close()
-            partial.replace(target)
-    finally:
-        for each in (file, raw):
-            with suppress(OSError):
-                each.close()
-        partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _writing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(f"{name} cannot be written: {error.strerror}.") from None
 
 
 def _free_names(added: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:

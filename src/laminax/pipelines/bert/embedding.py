@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from laminax.data.output_files import replacing, writing
 from laminax.data.tables import open_table, table_format
-from laminax.data.tables.writing import _replacing, _writing
 from laminax.errors import DataError
 from laminax.pipelines.bert.opening import PathLike, TextReader
 from laminax.pipelines.bert.packing import PackedRunner
@@ -35,7 +35,7 @@ def embed(
     settings, columns = reader.model.description.settings, reader.chosen(text, text_pair)
     require_pairs(columns, settings["type_vocab_size"], "embedding")
     encode, run, n_rows = RowEncoder(reader.tokenizer, columns), PackedRunner(reader.model), 0
-    with open_table(input_path, columns.wanted) as table, _replacing(name) as file, _writing(name):
+    with open_table(input_path, columns.wanted) as table, replacing(name) as file, writing(name):
 
         def write_header() -> None:
             # NumPy leaves room in it for the first axis to grow.

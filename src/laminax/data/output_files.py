@@ -1,0 +1,49 @@
+"""Writing a result so that it appears whole or not at all."""
+
+import gzip
+import io
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from laminax.errors import DataError
+
+
+@contextmanager
+def replacing(name: str) -> Iterator[io.BufferedIOBase]:
+    """A file that takes this name when the block ends well; gzipped if the name ends in `.gz`."""
+    target = Path(os.path.realpath(name))
+    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
+    with writing(name):
+        if target.exists() and not target.is_file():
+            raise DataError(f"{name} is a folder or a device, not a file. Choose another output file.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        raw = partial.open("xb")
+    file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if name.lower().endswith(".gz") else raw
+    try:
+        with suppress(OSError):
+            shutil.copymode(target, partial)  # A private file stays private.
+        yield file
+        with writing(name):
+            if file is not raw:
+                file.close()
+            raw.flush()
+            os.fsync(raw.fileno())
+            raw.close()
+            partial.replace(target)
+    finally:
+        for each in (file, raw):
+            with suppress(OSError):
+                each.close()
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{name} cannot be written: {error.strerror}.") from None
