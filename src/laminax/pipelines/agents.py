@@ -47,9 +47,10 @@ def evaluate(
         step: Another checkpoint than the newest: its step, or "best".
     """
     runs.read(run, step)  # A folder with no checkpoint is reported as that, and not for its config.
-    images, frames = gif and import_extra("PIL.Image", "rl", "Saving a GIF"), []
+    frames = []
 
     def keep(frame: np.ndarray) -> None:
+        images = import_extra("PIL.Image", "rl", "Saving a GIF")
         frames.append(images.fromarray(frame).quantize(method=images.Quantize.FASTOCTREE))
 
     with runs.configured(run):
