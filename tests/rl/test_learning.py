@@ -17,7 +17,7 @@ def final_return(folder, name, seed, most_steps, bindings=()):
             print(f"{name} evaluated {[it for _, it in agent.history.get('eval', 'metrics/return')]}")
             runs.load(agent.output_dir, agent.model, step="best")
         value = agent.evaluate(n_episodes=20, seed=1000)["return"]
-    print(f"{name} {' '.join(bindings)} seed {seed}: {value:.1f} within {agent.step} steps", flush=True)
+    print(f"{name} {' '.join(bindings)} seed {seed}: {value:.4g} within {agent.step} steps", flush=True)
     assert agent.step <= most_steps
     return value
 

@@ -98,7 +98,7 @@ def test_a_killed_run_resumes_and_goes_on(tmp_path):
     agent = assert_resumes_from_its_checkpoint(tmp_path)
     killed_at = agent.step
     agent.run(512)
-    assert runs.read(tmp_path).state["tasks/0/n_updates"] == 2 * (killed_at + 512) / 256
+    assert runs.read(tmp_path).state["tasks/0/n_updates"] == 2 * (killed_at + 512) / (8 * 16)
 
 
 @pytest.mark.slow

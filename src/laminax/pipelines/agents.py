@@ -48,6 +48,8 @@ def evaluate(
     """
     runs.read(run, step)  # A folder with no checkpoint is reported as that, and not for its config.
     frames = []
+    if gif:  # No window is opened, but pygame complains if it finds no display.
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 
     def keep(frame: np.ndarray) -> None:
         images = import_extra("PIL.Image", "rl", "Saving a GIF")
