@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import gin
@@ -14,6 +15,10 @@ def pytest_configure(config):
     # The quick tests spend their time compiling tiny programs, not running them.
     if "not slow" in config.option.markexpr and "not peers" in config.option.markexpr:
         jax.config.update("jax_disable_most_optimizations", True)
+        cache = tempfile.TemporaryDirectory()  # Many of them compile the same step.
+        config.add_cleanup(cache.cleanup)
+        jax.config.update("jax_compilation_cache_dir", cache.name)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True)

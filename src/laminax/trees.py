@@ -1,5 +1,6 @@
 """Tools for nested containers of arrays (pytrees), and for the paths of their leaves."""
 
+import functools
 import math
 import zlib
 from collections.abc import Iterable
@@ -98,10 +99,13 @@ def inner_product(left: Tree, right: Tree) -> jax.Array:
     >>> float(inner_product((1.0, [2.0]), (3.0, [4.0])))
     11.0
     """
-    products = jax.tree.map(
-        lambda a, b: jnp.sum(jnp.asarray(a, jnp.float32) * jnp.asarray(b, jnp.float32)), left, right
-    )
-    return sum(jax.tree.leaves(products), start=jnp.float32(0))
+    products = jax.tree.leaves(jax.tree.map(_dot, left, right))
+    return functools.reduce(jax.lax.add, products) if products else jnp.float32(0)
+
+
+@jax.jit  # So that leaves of one shape share one trace.
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    return jnp.sum(jnp.asarray(left, jnp.float32) * jnp.asarray(right, jnp.float32))
 
 
 def norm(tree: Tree) -> jax.Array:

@@ -23,3 +23,9 @@ Imports = Annotated[
     list[Path] | None,
     typer.Option("--import", metavar="FILE", help="A Python file with your own configurables."),
 ]
+Text = Annotated[
+    str | None, typer.Option("--text", metavar="COLUMN", help='By default the run\'s own, or else "text".')
+]
+TextPair = Annotated[
+    str | None, typer.Option("--text-pair", metavar="COLUMN", help="A second text for each row.")
+]

@@ -30,10 +30,12 @@ def isolated(inherit: bool = False) -> Iterator[None]:
     ]
     saved = [store.copy() for store in stores]
     inherited = {key: dict(bound) for key, bound in internals._CONFIG.items() if inherit}
+    still_unused = unused() if inherit else []
     try:
         for store in stores:
             store.clear()
         internals._CONFIG.update(inherited)
+        GIVEN_ALONE.update(still_unused)
         with gin.unlock_config():
             yield
     finally:
@@ -73,15 +75,13 @@ def naming_what_is_undefined() -> Iterator[None]:
         ) from None
 
 
-def unused() -> list[str]:
+def unused() -> list[tuple[str, str, str]]:
     """Those of the bindings given beside a config, not in it, that no call has received so far."""
+    received = {(name, it) for (_, name), used in internals._OPERATIVE_CONFIG.items() for it in used}
     return [
-        f"{selector.rpartition('.')[2]}.{argument}"
+        (scope, selector, argument)
         for scope, selector, argument in sorted(GIVEN_ALONE)
-        if argument in internals._CONFIG.get((scope, selector), {})
-        and not any(
-            it == selector and argument in used for (_, it), used in internals._OPERATIVE_CONFIG.items()
-        )
+        if argument in internals._CONFIG.get((scope, selector), {}) and (selector, argument) not in received
     ]
 
 

@@ -47,7 +47,7 @@ def parse(config: str | os.PathLike[str] | None = None, bindings: str | Iterable
         parse_file(_find(os.fspath(config), Path()))
     for binding in [bindings] if isinstance(bindings, str) else bindings:
         before = _bound()
-        _parse_text(binding, None)
+        parse_text(binding)
         GIVEN_ALONE.update(key for key, value in _bound().items() if before.get(key, before) is not value)
     _check_macros_and_spellings()
 
@@ -77,7 +77,7 @@ def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ..
             if index % 2:
                 parse_file(_find(piece, path.parent), skip_unknown, (*including, path.resolve()))
             else:
-                _parse_text("\n" * n_lines + piece, path, skip_unknown)
+                parse_text("\n" * n_lines + piece, path, skip_unknown)
                 n_lines += piece.count("\n")
 
 
@@ -104,7 +104,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
             del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
 
 
-def _parse_text(text: str, path: Path | None, skip_unknown: bool = False) -> None:
+def parse_text(text: str, path: Path | None = None, skip_unknown: bool = False) -> None:
     text_as_ours = _STRING_OR_TRAX_NAME.sub(_our_name, _TRAX_IMPORT.sub("", text))
     source: Any = io.StringIO(_BARE_CONSTANT.sub(r"\1lr_schedules.constant", text_as_ours))
     source.name = str(path or "binding")

@@ -165,12 +165,14 @@ class Optimizer:
     def _update_all(
         self, step: Step, grads: ByPath, weights: ByPath, slots: ByPath, params: Params
     ) -> ByPath:
-        results = {}
+        # Inside a compiled step, weights of one shape then share one trace of the rule.
+        is_traced = all(isinstance(value, jax.core.Tracer) for value in (step, *params.values()))
+        results, update = {}, jax.jit(self.update) if is_traced else self.update
         for path, weight in weights.items():
             own = self._without_decay(params) if trees.matching([path], self.no_decay) else dict(params)
             if (factor := self._multiplier(path)) != 1:
                 own["learning_rate"] = own["learning_rate"] * factor
-            results[path] = self.update(step, grads[path], weight, slots[path], own)
+            results[path] = update(step, grads[path], weight, slots[path], own)
         return results
 
     def _without_decay(self, params: Params) -> dict[str, Any]:

@@ -95,6 +95,7 @@ def train(
         tokenizer = None
         try:
             if agent is not None:
+                _refuse_beside_an_agent(model, inputs, optimizer, lr_schedule_fn)
                 loop = agent(**settings)
             else:
                 layer, data, loss = make_model(model), make_inputs(inputs), made(loss_fn)
@@ -109,7 +110,8 @@ def train(
         except CheckpointError:
             _report_changes(old_config, record.text(given_in_python))
             raise
-        for key in bindings.unused():
+        for _, selector, argument in bindings.unused():
+            key = f"{selector.rpartition('.')[2]}.{argument}"
             logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
         if old_config and steps <= loop.step:
             logger.warning("The run is already at step %d. Raise train.steps to extend it.", loop.step)
@@ -119,6 +121,14 @@ def train(
                 tokenizer.save(folder.path)
         loop.run_until(steps)
     return loop
+
+
+def _refuse_beside_an_agent(model: Any, inputs: Any, optimizer: Any, lr_schedule_fn: Any) -> None:
+    if (model, inputs, optimizer, lr_schedule_fn) != (None, batcher, Adafactor, multifactor):
+        raise ConfigError(
+            "An agent brings its own model, data, optimizer and schedule, so train's have no effect. "
+            "Bind them on the agent, as in PPO.optimizer."
+        )
 
 
 def made(thing: Any) -> Any:

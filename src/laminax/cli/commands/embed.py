@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from laminax.cli import options
+
 
 def command(
     run_or_model: Annotated[
@@ -12,12 +14,8 @@ def command(
     output_path: Annotated[
         Path, typer.Option("--output", metavar="FILE.npy", help="Gets a vector for each row.")
     ],
-    text: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help='By default the run\'s own, or else "text".')
-    ] = None,
-    text_pair: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A second text for each row.")
-    ] = None,
+    text: options.Text = None,
+    text_pair: options.TextPair = None,
 ) -> None:
     """Write a vector for each text of a file."""
     from laminax.pipelines import embed

@@ -3,6 +3,8 @@ from typing import Annotated
 
 import typer
 
+from laminax.cli import options
+
 
 def command(
     run_or_model: Annotated[
@@ -17,12 +19,8 @@ def command(
     output_path: Annotated[
         Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv or .jsonl.")
     ],
-    text: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help='By default the run\'s own, or else "text".')
-    ] = None,
-    text_pair: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="A second text for each row.")
-    ] = None,
+    text: options.Text = None,
+    text_pair: options.TextPair = None,
 ) -> None:
     """Copy a file's rows, adding a prediction and its score to each."""
     from laminax.pipelines import predict

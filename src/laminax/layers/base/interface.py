@@ -116,7 +116,9 @@ class Layer:
         """The layers in `self._sublayers` if that is set, and otherwise those in any attribute."""
         if "_sublayers" in vars(self):
             return list(self._sublayers)
-        held = _layers_in([value for key, value in vars(self).items() if key != "_sublayers_to_print"])
+        held = _layers_in(
+            [it for key, it in vars(self).items() if key not in ("_stored", "_sublayers_to_print")]
+        )
         return list({id(layer): layer for layer in held}.values())
 
     @property

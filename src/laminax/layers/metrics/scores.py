@@ -39,6 +39,7 @@ def Accuracy(classifier: Layer | None = None) -> Layer:
 def CategoryAccuracy() -> Layer:
     """The share of targets that have the largest logit, with no weights.
 
+    >>> import jax.numpy as jnp
     >>> float(CategoryAccuracy()((jnp.array([[1.0, 2.0], [1.0, 2.0]]), jnp.array([1, 0]))))
     0.5
     """

@@ -12,7 +12,7 @@ import numpy as np
 
 from laminax import config
 from laminax.checkpoints import CheckpointStore
-from laminax.config import bindings, configurable
+from laminax.config import bindings, configurable, parsing
 from laminax.data import Inputs
 from laminax.data.streams import check_count
 from laminax.data.tables.rows import listed
@@ -205,13 +205,8 @@ def _limited(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int)
 @contextlib.contextmanager
 def _bound(recorded: dict[str, dict[str, Any]], usual: dict[str, Any]) -> Iterator[None]:
     """Binds what rebuilds the model and reads the files again, and what is `usual` unless the user has."""
-    unused = bindings.unused()
-    in_doubt = {it for it in bindings.GIVEN_ALONE if f"{it[1].rpartition('.')[2]}.{it[2]}" in unused}
     with config.isolated(inherit=True):
-        config.parse(None, [f"{KEY}.model = @{MODEL_KEY}()", f"{KEY}.inputs = @{INPUTS_KEY}"])
-        # `train` warns of the user's bindings that have no effect. Those two are only for the record.
-        bindings.GIVEN_ALONE.clear()
-        bindings.GIVEN_ALONE.update(in_doubt)
+        parsing.parse_text(f"{KEY}.model = @{MODEL_KEY}()\n{KEY}.inputs = @{INPUTS_KEY}")
         for name, arguments in recorded.items():
             for argument, value in arguments.items():
                 config.bind(f"{name}.{argument}", value)
