@@ -25,7 +25,6 @@ def laminax_ppo(n_epochs: int, batch_size: int, seed: int, in_jax: bool = False)
     import laminax
 
     laminax.tune_cpu()
-    laminax.rl.dispatch_inline()
     agent = laminax.rl.PPO(
         laminax.rl.JaxCartPole if in_jax else TASK,
         n_envs=N_ENVS,

@@ -15,11 +15,15 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def tune_cpu() -> bool:
-    """Makes glibc keep freed memory, which XLA would otherwise map and fault in again at every step.
+    """Two settings for computing on a CPU. Call it before JAX's first computation.
 
-    Call it before JAX's first computation. The process then stays at its peak memory. Returns whether
-    the setting took: other C libraries do not have it.
+    Programs run on the thread that calls them, since waking another takes longer than a small step does.
+    And glibc keeps freed memory, which XLA would otherwise map and fault in again at every step; the process
+    then stays at its peak size. Returns whether that took: other C libraries have no such setting.
     """
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if platform.libc_ver()[0] != "glibc":
         return False
     mallopt = ctypes.CDLL(None).mallopt

@@ -50,7 +50,7 @@ def test_attention_agrees_with_numpy_under_a_padding_mask():
 
 
 @pytest.mark.parametrize(
-    ("length", "options"), [(7, {}), (700, {}), (401, {"n_kv_heads": 2, "rotary": True})]
+    ("length", "options"), [(7, {}), (700, {}), (515, {"n_kv_heads": 2, "rotary": True})]
 )
 def test_causal_attention_agrees_with_numpy(length, options):
     x, layer = floats(2, length, 16), tl.CausalAttention(16, n_heads=4, **options)

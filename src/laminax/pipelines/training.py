@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from laminax import config, rl, shapes
+from laminax import config, shapes
 from laminax.config import bindings, parsing
 from laminax.errors import ConfigError
 from laminax.layers.base import files
@@ -59,8 +59,6 @@ def train(
     process_id: int | None = None,
 ) -> Any:
     """Trains as configured; with a `coordinator`, as one process of several."""
-    if bindings.written(f"{KEY}.agent"):
-        rl.dispatch_inline()
     if coordinator is not None and num_processes is not None and process_id is not None:
         hosts.join(coordinator, num_processes, process_id)
     elif (coordinator, num_processes, process_id) != (None, None, None):

@@ -5,7 +5,6 @@ from laminax.rl.a2c import A2C, A2CJointLoss
 from laminax.rl.actor import Actor
 from laminax.rl.agent import Agent
 from laminax.rl.cartpole import JaxCartPole
-from laminax.rl.dispatch import dispatch_inline
 from laminax.rl.distributions import Categorical, Distribution, Gaussian, LogLoss, create_distribution
 from laminax.rl.dqn import DQN, QLoss
 from laminax.rl.environments import make_env
@@ -39,7 +38,6 @@ __all__ = [
     "RunningNorm",
     "advantages",
     "create_distribution",
-    "dispatch_inline",
     "distributions",
     "make_env",
     "rl_layers",

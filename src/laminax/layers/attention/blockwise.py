@@ -13,7 +13,7 @@ from laminax.layers import precision
 from laminax.layers.base import policy
 from laminax.trees import Tree
 
-TILE = 256
+TILE = 512
 HIDDEN = -1e9  # Finite, so that a row with nothing to see averages the values instead of giving NaN.
 
 Noise = tuple[jax.Array, jax.Array] | None  # Dropout's key and rate.

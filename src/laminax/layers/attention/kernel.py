@@ -7,11 +7,9 @@ import jax.numpy as jnp
 
 from laminax.errors import LayerError
 from laminax.layers import precision
-from laminax.layers.attention.blockwise import HIDDEN, attend_blockwise
+from laminax.layers.attention.blockwise import HIDDEN, TILE, attend_blockwise
 from laminax.layers.base import policy
 from laminax.layers.core import Dropout
-
-_LONGEST_IN_ONE_PIECE = 384
 
 
 def split_heads(x: jax.Array, n_heads: int) -> jax.Array:
@@ -70,7 +68,7 @@ def attend_causally(
     dropout = dropout if dropout and dropout.is_active else None
     if jax.default_backend() == "gpu" and dropout is None and queries.ndim == 4:
         return attend_fused(queries, keys, values)
-    if not isinstance(length, int) or length <= _LONGEST_IN_ONE_PIECE:  # An export's length is free.
+    if not isinstance(length, int) or length <= TILE:  # An export's length is free.
         return attend(queries, keys, values, jnp.arange(length) <= jnp.arange(length)[:, None], dropout)
     keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
     return attend_blockwise(queries * width**-0.5, keys, values, dropout.noise() if dropout else None)
