@@ -202,3 +202,28 @@ def test_a_model_that_its_mode_shapes_is_evaluated_as_built_for_eval(tmp_path, c
     written.write_text(written.read_text().replace("my_noisy.Noisy", "elsewhere.Other"))
     assert run("eval", tmp_path / "run") == 1
     assert 'needs "elsewhere.Other", which is not defined. Bring it with --import' in capsys.readouterr().err
+
+
+def test_a_translation_run_keeps_to_the_vocabulary_that_it_learnt(tmp_path, capsys):
+    words = TEXT.split()
+    lines = [" ".join(words[start : start + 3]) for start in range(60)]
+    files = {"a": lines, "b": [line.upper() for line in lines], "other": ["zigzag quiz jazz"] * 60}
+    for name, content in files.items():
+        (tmp_path / name).write_text("\n".join(content))
+    sizes = [
+        f"Transformer.{it}" for it in ("d_model=8", "d_ff=8", "n_encoder_layers=0", "n_decoder_layers=0")
+    ]
+    held_out = f"parallel_text_inputs.eval_path={[str(tmp_path / 'other')] * 2}"
+    command = (
+        "train",
+        "translate_small",
+        *sets(*sizes, "VOCAB_SIZE=280", held_out),
+        "--output-dir",
+        tmp_path / "run",
+    )
+    assert run(*command, "--data", tmp_path / "a", "--data", tmp_path / "b", *sets("train.steps=1")) == 0
+
+    assert run("eval", tmp_path / "run", "--data", tmp_path / "other", "--data", tmp_path / "other") == 0
+    assert capsys.readouterr().out.count(f"loss {evals(tmp_path / 'run')[-1]['loss']:.4f}") == 2
+    assert run(*command, "--data", tmp_path / "a", "--data", tmp_path / "other", *sets("train.steps=2")) == 1
+    assert "another vocabulary" in capsys.readouterr().err

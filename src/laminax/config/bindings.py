@@ -51,10 +51,16 @@ def bind(key: str, value: Any) -> None:
 
 def written(key: str) -> Any:
     """A binding as the config has it, with references not yet followed. None if it is not bound."""
+    return gin.query_parameter(key) if is_bound(key) else None
+
+
+def is_bound(key: str) -> bool:
+    """Whether the config gives this a value, which may be None."""
     try:
-        return gin.query_parameter(key)
+        gin.query_parameter(key)
     except ValueError:
-        return None
+        return False
+    return True
 
 
 def value(key: str, default: Any = None) -> Any:

@@ -39,7 +39,7 @@ class TextModel:
 
     @classmethod
     def open(cls, run_or_model: PathLike, step: int | str | None = None) -> Self:
-        """Loads a run, at its newest checkpoint or at `step`, or whatever `from_pretrained` takes."""
+        """Loads a run, at `step` or else its best or newest checkpoint, or a pretrained model."""
         name, folder = os.fspath(run_or_model), Path(run_or_model).expanduser()
         if step is not None or _is_run(folder):
             return cls._from_run(name, folder, step)
@@ -55,11 +55,18 @@ class TextModel:
 
     @classmethod
     def _from_run(cls, name: str, folder: Path, step: int | str | None) -> Self:
+        step = runs.require_checkpoints(folder).best_step() if step is None else step
         model, signature = runs.load(folder, step=step), files.signature_in(runs.read(folder, step))
         tokens = signature[-1] if isinstance(signature, tuple | list) else signature
         if model.n_in > 2 or len(getattr(tokens, "shape", ())) != 2 or tokens.dtype.kind not in "iu":
             raise ConfigError(f"{name} was not trained to predict tokens, so it does not generate text.")
         tokenizer = Tokenizer.from_folder(folder) if (folder / FILE_NAME).exists() else ByteTokenizer()
+        n_ids = Traits.of(model).target_vocab_size
+        if isinstance(tokenizer, ByteTokenizer) and 512 < n_ids < 2**31:  # Some spare ids are usual.
+            raise ConfigError(
+                f"{name} has {n_ids:,} token ids, so it does not read bytes, and it has no {FILE_NAME}. "
+                "Put one in the folder, or decode with autoregressive_sample and your own vocabulary."
+            )
         # A model that starts each text with an id of its own, as GPT-2 does, ends texts with it too.
         return cls(
             name, _within(model, tokenizer), tokenizer, Traits.of(model).start_id or None, tokens.shape[1]

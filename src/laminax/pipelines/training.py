@@ -7,18 +7,21 @@ from typing import Any
 
 from laminax import config, shapes
 from laminax.config import bindings, parsing
+from laminax.data import Tokenizer, parallel_text_inputs
 from laminax.errors import ConfigError
 from laminax.layers.base import files
 from laminax.layers.base.summary import Summary
 from laminax.pipelines import agents, translation
 from laminax.supervised import hosts, runs, trainer_lib
 from laminax.supervised.feeds import Feed
+from laminax.supervised.run_folder import RunFolder
 from laminax.supervised.trainer_lib import KEY
 from laminax.supervised.training import Evaluator
 
 __all__ = ["check", "configure", "evaluate", "train"]
 
 PathLike = str | os.PathLike[str]
+_PARALLEL_TEXT = "laminax.data.parallel_text_inputs"
 
 
 def configure(
@@ -96,16 +99,21 @@ def evaluate(
     model = runs.load(run, step=step, overrides=overrides)
     with runs.configured(run):
         configure(None, overrides=overrides)
-        is_translation = bindings.referent(f"{KEY}.inputs") == "laminax.data.parallel_text_inputs"
-        _bind_data("eval_path" if is_translation else "path", data)
+        _bind_data("path", data)
         if whole:
             config.bind(_argument_of_inputs("evaluate_whole", "--whole"), True)
-        bleu = {"bleu": translation.bleu(run, data or None, step=step)} if is_translation else {}
+        if bindings.referent(f"{KEY}.inputs") == _PARALLEL_TEXT:
+            _bind_data("eval_path", data)
+            # A vocabulary learnt afresh would have other ids.
+            inputs: Any = parallel_text_inputs(tokenizer=Tokenizer.from_folder(RunFolder(run).path))
+            bleu = {"bleu": translation.bleu(run, bindings.value(f"{_PARALLEL_TEXT}.eval_path"), step=step)}
+        else:
+            inputs, bleu = _inputs(), {}
         loss, metrics, n_batches = (
             bindings.value(f"{KEY}.{it}") for it in ("loss_fn", "metrics", "eval_steps")
         )
         loss = trainer_lib.made(loss or trainer_lib.WeightedCategoryCrossEntropy)
-        task = trainer_lib.make_eval_task(_inputs(), loss, metrics, n_batches)
+        task = trainer_lib.make_eval_task(inputs, loss, metrics, n_batches)
         return (
             Evaluator(model, task, precision=bindings.value("laminax.supervised.loop.Loop.precision"))()
             | bleu

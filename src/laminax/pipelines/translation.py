@@ -99,7 +99,12 @@ def bleu(
     sacrebleu = import_extra("sacrebleu", "bleu", "BLEU")
     translator = _translator(TextModel.open(run, step))
     sources, references = zip(*_pairs(run, translator, paths), strict=True)
-    return sacrebleu.corpus_bleu(translate(translator, sources, n_beams), [references]).score
+    limit = Traits.of(translator.model).n_source_positions
+    fitting = [line if len(translator.encode(line)) < limit else "" for line in sources]
+    if n_long := sum(kept != line for kept, line in zip(fitting, sources, strict=True)):
+        message = "%d sources pass the model's %d positions, and count as untranslated."
+        logging.getLogger("laminax").warning(message, n_long, limit)
+    return sacrebleu.corpus_bleu(translate(translator, fitting, n_beams), [references]).score
 
 
 def read_lines(path: PathLike) -> list[str]:

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from laminax.layers import Layer, Tanh
 from laminax.models.mlp import MLP
 from laminax.models.rl import Policy, PolicyAndValue
@@ -12,6 +14,7 @@ from laminax.rl.advantages import generalized_advantages
 from laminax.rl.distributions import Distribution, Gaussian, create_distribution
 from laminax.rl.rl_layers import ExplainedVariance
 from laminax.rl.rollouts import Rollout, as_rows
+from laminax.rl.spaces import is_a
 from laminax.supervised.state import TrainState
 
 
@@ -27,8 +30,8 @@ class Experience(NamedTuple):
 
 def distribution_for(space: Any) -> Distribution:
     """A Gaussian learns its deviation, which starts near 1."""
-    plain = create_distribution(space)
-    return Gaussian(plain.shape, 0.5, "separate") if isinstance(plain, Gaussian) else plain
+    is_continuous = is_a(space, "Box") and np.issubdtype(space.dtype, np.floating)
+    return Gaussian(space.shape, 0.5, "separate") if is_continuous else create_distribution(space)
 
 
 def policy_and_value(

@@ -15,7 +15,7 @@ import numpy as np
 
 from laminax import trees
 from laminax.checkpoints import Checkpoint
-from laminax.config import configurable
+from laminax.config import bindings, configurable
 from laminax.data.streams import check_count
 from laminax.errors import ConfigError, TrainingError
 from laminax.fastmath import random
@@ -106,6 +106,12 @@ class Agent(BaseLoop):
         self.optimizer = as_optimizer(made(optimizer))
         if self._lr_schedule and "learning_rate" not in self.optimizer.opt_params:
             raise ConfigError("A schedule reaches an Optax transformation only through inject_hyperparams.")
+        if self._lr_schedule and bindings.is_bound(f"{type(self.optimizer).__name__}.learning_rate"):
+            logging.getLogger("laminax").warning(
+                "The optimizer's learning_rate has no effect, because %s.lr_schedule_fn sets the rate. "
+                "Change the schedule, or bind it to None.",
+                type(self).__name__,
+            )
 
         self._actor = Actor(self._model, distribution)
         self._learner = Learner(self._model, loss, self.optimizer, self._placement)

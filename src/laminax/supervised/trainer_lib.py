@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import json
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable, record
 from laminax.data import Inputs, batcher
 from laminax.data.streams import check_count
+from laminax.data.tokenizer import FILE_NAME, Tokenizer
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
 from laminax.layers.base import files, tree
@@ -105,6 +107,8 @@ def train(
                     layer.rng = seed  # For the weights that the checkpoint does not bring.
                     layer.init_from_file(init_checkpoint, input_signature=signature, partial=init_partially)
                 tokenizer = getattr(data, "tokenizer", None)
+                if old_config and isinstance(tokenizer, Tokenizer):
+                    _require_same_vocabulary(folder, tokenizer)
                 eval_task = make_eval_task(data, loss, metrics, eval_steps)
                 loop = Loop(layer, task, _eval_model(model), eval_task, **settings)
         except CheckpointError:
@@ -198,6 +202,15 @@ def make_eval_task(
     return EvalTask(
         lambda: data.eval_stream(jax.device_count()), list(named.values()), list(named), n_batches
     )
+
+
+def _require_same_vocabulary(folder: RunFolder, tokenizer: Tokenizer) -> None:
+    saved = folder.read_text(FILE_NAME)
+    if saved and json.loads(saved)["model"] != json.loads(tokenizer.definition)["model"]:
+        raise CheckpointError(
+            f"These inputs have another vocabulary than {folder.path} was trained with. Go back to its data "
+            "and settings, or choose another --output-dir."
+        )
 
 
 def _report_changes(old_config: str | None, new_config: str) -> list[str]:

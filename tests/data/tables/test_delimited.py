@@ -155,3 +155,11 @@ def test_glue_files_read_exactly(shared_data, read, name, n_rows):
     header, *lines = path.read_text("utf-8-sig").removesuffix("\n").split("\n")
     assert len(lines) == n_rows
     assert read(path) == [dict(zip(header.split("\t"), line.split("\t"), strict=True)) for line in lines]
+
+
+@pytest.mark.parametrize(("name", "header", "line"), [("a.txt", "", 2), ("a.csv", "text\n", 3)])
+def test_an_empty_line_among_lone_texts_is_told(name, header, line, tmp_path, caplog):
+    (tmp_path / name).write_text(f"{header}one\n\nthree\n\n")
+    with open_table(tmp_path / name, {"--text": "text"}) as table:
+        assert [row.text("text") for row in table] == ["one", "three"]
+    assert caplog.text.count(f"skipped, the first at line {line}") == 1

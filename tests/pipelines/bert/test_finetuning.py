@@ -146,12 +146,19 @@ def test_resuming_reports_what_has_changed(trained, laminax, tmp_path):
     edited = write_csv(tmp_path / "edited.csv", ["review", "mood"], [*MOODS, ("jack", "Glad")])
     command = "finetune", run.parent / "bert", "--text", "review", "--label", "mood", "--output-dir", copy
     changes = processes.sets("AdamW.weight_decay=0.5", "finetune.batch_size=8", "SGD.learning_rate=1")
-    printed = laminax(*command, "--train", edited, "--epochs", 25, *changes)
+    assert "texts or labels have changed" in laminax(*command, "--train", edited, status=1)
+    relabelled = write_csv(tmp_path / "more.csv", ["review", "mood"], [*MOODS, ("jack", "Cross")])
+    assert "has other labels than the run" in laminax(*command, "--train", relabelled, status=1)
+    own_rate = processes.sets("AdamW.learning_rate=0.5")
+    assert "Use --set finetune.learning_rate" in laminax(*command, "--train", moods, *own_rate, status=1)
+
+    changes += processes.sets("AdamW.clip_grad_norm=None")
+    printed = laminax(*command, "--train", moods, "--epochs", 25, *changes)
     assert re.findall(r"binding (.+) has no effect", printed) == ["SGD.learning_rate"]
     assert "finetune.learning_rate: 0.015 -> 0.0003" in printed
     assert max(CheckpointStore(copy).steps()) == 100
     assert "AdamW.weight_decay: 0.01 -> 0.5" in printed
-    assert "texts or labels have changed" in printed
+    assert "AdamW.clip_grad_norm: 1.0 -> None" in printed
     assert "for classification" in laminax(*command, "--train", moods, "--task", "regression", status=1)
 
 

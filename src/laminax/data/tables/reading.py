@@ -1,6 +1,7 @@
 """Tells a file's format and opens it as a table."""
 
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -109,7 +110,18 @@ def _open_lines(path: str, column: str) -> Iterator[Table]:
                 yield Row(path, number, {column: text})
 
     with open_text(path) as file:
-        yield Table(path, (column,), rows(numbered_lines(file, path)))
+        yield Table(path, (column,), _noting_gaps(rows(numbered_lines(file, path))))
+
+
+def _noting_gaps(rows: Iterator[Row]) -> Iterator[Row]:
+    """Results with no key, such as vectors, are matched to lines by number, so a skipped one must be told."""
+    is_told = False
+    for count, row in enumerate(rows, start=1):
+        if row.line != count and not is_told:
+            message = "%s: empty lines are skipped, the first at line %d, so rows and lines differ in number."
+            logging.getLogger("laminax").warning(message, row.path, count)
+            is_told = True
+        yield row
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from laminax.config import bindings, configurable
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
-from laminax.errors import ConfigError
+from laminax.errors import CheckpointError, ConfigError
 from laminax.models.pretrained import BERTTokenizer
 from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
@@ -60,7 +59,7 @@ class Batches(abc.ABC):
         groups = self._grouped(np.arange(self._n_texts))
         return Indexed(lambda position: self._batch(groups[position]), len(self))
 
-    def epochs(self, seed: int) -> Indexed:
+    def epochs(self, seed: int, eval_checksum: int = 0) -> Indexed:
         """Without end. Each epoch has batches of its own, in an order of its own."""
 
         @functools.lru_cache(maxsize=1)
@@ -70,7 +69,8 @@ class Batches(abc.ABC):
             return [in_order[at] for at in generator.permutation(len(self))]
 
         return _Checked(
-            lambda at: self._batch(groups(at // len(self))[at % len(self)]), self.examples.checksum()
+            lambda at: self._batch(groups(at // len(self))[at % len(self)]),
+            self.examples.checksum() ^ (eval_checksum << 32),
         )
 
     @abc.abstractmethod
@@ -127,7 +127,7 @@ class PackedBatches(Batches):
 
 
 class _Checked(Indexed):
-    """Says so if it resumes on other data than it was saved with."""
+    """Refuses to resume on other data than it was saved with."""
 
     def __init__(self, item_at: Any, checksum: int) -> None:
         super().__init__(item_at)
@@ -139,8 +139,9 @@ class _Checked(Indexed):
     def _restore(self, state: State) -> None:
         super()._restore(state)
         if state["checksum"] != self._checksum:
-            logging.getLogger("laminax").warning(
-                "The training texts or labels have changed since the run was saved."
+            raise CheckpointError(
+                "The texts or labels have changed since the run was saved, so its checkpoints cannot be "
+                "compared with new ones. Choose another --output-dir."
             )
 
 

@@ -16,7 +16,7 @@ from laminax.config import bindings, configurable, parsing
 from laminax.data import Inputs
 from laminax.data.streams import check_count
 from laminax.data.tables.rows import listed
-from laminax.errors import CheckpointError, ConfigError
+from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.models.pretrained import BERTTokenizer, Pretrained
 from laminax.pipelines.bert import opening, recipe
 from laminax.pipelines.bert.batches import PackedBatches
@@ -73,8 +73,11 @@ def finetune(
     record = _resumed(output_dir, source, task)
     train_path, eval_path = _absolute(train_path), None if eval_path is None else _absolute(eval_path)
     columns = Columns(text, text_pair, label)
-    known = (record.description.task, record.labels) if record else (task, ())
-    data = Labelled.read(train_path, columns, *known)
+    data = (
+        _read_resumed(train_path, columns, record, run)
+        if record
+        else Labelled.read(train_path, columns, task)
+    )
     require_pairs(columns, 2, data.task)
     if eval_path is None:
         training, evaluation = data.split(held_out, seed)
@@ -100,7 +103,11 @@ def finetune(
     epochs = epochs or recipe.usual_epochs(-(-len(training.rows) // batch_size))
     examples, eval_examples = Examples(training, tokenizer), Examples(evaluation, tokenizer)
     batches, eval_batches = recipe.usual_batches(description, examples, eval_examples, batch_size, epochs)
-    inputs = Inputs(lambda _: batches.epochs(seed), lambda _: eval_batches.once(), tokenizer=tokenizer)
+    inputs = Inputs(
+        lambda _: batches.epochs(seed, eval_examples.checksum()),
+        lambda _: eval_batches.once(),
+        tokenizer=tokenizer,
+    )
     n_steps = bindings.value(f"{KEY}.steps", epochs * len(batches))
     check_count("train", "steps", n_steps)
     learning_rate = learning_rate or recipe.usual_learning_rate(description)
@@ -142,10 +149,24 @@ def _check_settings(
         if not isinstance(share, int | float) or not 0 <= share < 1 or (name in above_zero and not share):
             least = "above 0" if name in above_zero else "at least 0"
             raise ConfigError(f"finetune.{name} must be a number {least} and below 1, got {share!r}.")
+    if bindings.is_bound("laminax.optimizers.AdamW.learning_rate") and not bindings.is_bound(
+        f"{KEY}.lr_schedule_fn"
+    ):
+        raise ConfigError("The schedule sets AdamW's rate. Use --set finetune.learning_rate=... instead.")
     fixed = [f"{KEY}.{it}" for it in ("model", "inputs", "init_checkpoint", "agent")]
     for key in fixed:
         if bindings.written(key) is not None:
             raise ConfigError(f"finetune chooses train.{key.rpartition('.')[2]} itself. Remove that binding.")
+
+
+def _read_resumed(path: str, columns: Columns, record: Any, run: PathLike) -> Labelled:
+    try:
+        return Labelled.read(path, columns, record.description.task, record.labels)
+    except DataError as error:
+        Labelled.read(path, columns, record.description.task)  # A fault of the file's own is told as it is.
+        raise DataError(
+            f"{path} has other labels than the run in {run}. Choose another --output-dir."
+        ) from error
 
 
 def _absolute(path: PathLike) -> str:
@@ -211,7 +232,7 @@ def _bound(recorded: dict[str, dict[str, Any]], usual: dict[str, Any]) -> Iterat
             for argument, value in arguments.items():
                 config.bind(f"{name}.{argument}", value)
         for key, value in usual.items():
-            if bindings.written(key) is None:
+            if not bindings.is_bound(key):
                 config.bind(key, value)
         yield
 
