@@ -75,7 +75,8 @@ def assert_shape(specification: str) -> Callable[[Any], Any]:
 
     def decorate(constructor: Any) -> Any:
         # A user's class stays a class, and changes in place. Ours serve other models too, so they must not.
-        if inspect.isclass(constructor) and not constructor.__module__.startswith("laminax."):
+        is_users_class = inspect.isclass(constructor) and not constructor.__module__.startswith("laminax.")
+        if is_users_class:
             unchecked = constructor.forward
 
             @functools.wraps(unchecked)

@@ -86,7 +86,7 @@ class Initializer:
         held = tuple(tree.nest(child, kind, lambda it: it._stored[kind]) for child in layer.sublayers)
         given = (self._stand_ins.get(id(leaf), (leaf,))[-1] for leaf in jax.tree.leaves(value))
         gathers = held and set(map(id, given)) == set(map(id, jax.tree.leaves(held)))
-        if gathers and len(held) == 1 and jax.tree.structure(value) == jax.tree.structure(held[0]):
+        if gathers and len({jax.tree.structure(it) for it in (value, *held)}) == len(held) == 1:
             layer._unwrapped = (*layer._unwrapped, kind)
         elif gathers and isinstance(value, tuple | list) and len(value) == len(held):
             layer._sublayers = layer.sublayers  # So that each keeps its entry, even an empty one.

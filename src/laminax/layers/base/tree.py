@@ -47,7 +47,7 @@ def walk(root: Layer) -> Iterator[Node]:
 
 def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
     is_named = layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_")
-    if is_named and not _is_named_by_its_class(type(layer)):
+    if is_named and not _fixes_the_name(type(layer).__init__):
         return layer.name
     if layer._is_transparent:
         return ""
@@ -58,9 +58,8 @@ def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
 
 
 @functools.cache
-def _is_named_by_its_class(kind: type) -> bool:
+def _fixes_the_name(constructor: Callable[..., None]) -> bool:
     """A user's class that takes no `name` gives all its layers one, which cannot tell their paths apart."""
-    constructor = kind.__init__  # type: ignore[misc]
     takes_name = {"name", "kwargs"} & inspect.signature(constructor).parameters.keys()
     return not constructor.__module__.startswith("laminax.") and not takes_name
 
