@@ -3,6 +3,9 @@ theme: readthedocs
 validation:
   anchors: warn
   omitted_files: warn
+markdown_extensions:
+  - pymdownx.superfences
+  - pycon # Shows the docstrings' examples as code.
 plugins:
   - search
   - mkdocstrings:
@@ -10,7 +13,7 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_options: { warn_missing_types: false }
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
             merge_init_into_class: true
             show_root_heading: true
             show_source: false
