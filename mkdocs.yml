@@ -5,7 +5,7 @@ validation:
   omitted_files: warn
 markdown_extensions:
   - pymdownx.superfences
-  - pycon # Shows the docstrings' examples as code.
+exclude_docs: "*.py"
 plugins:
   - search
   - mkdocstrings:
@@ -14,6 +14,7 @@ plugins:
           paths: [src]
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            extensions: [docs/fence_examples.py]
             merge_init_into_class: true
             show_root_heading: true
             show_source: false

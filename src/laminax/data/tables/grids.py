@@ -105,16 +105,16 @@ def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, spa
     header_keys = list(map(column_key, names[:width]))
 
     def rows() -> Iterator[Row]:
-        gap = 0  # The first empty line, or -1 once it has been told.
+        next_line, is_told = 0, False
         for line, cells in itertools.chain(body, records):
             if all(map(is_empty, cells)):
-                gap = gap or line
                 continue
-            if width == 1 and gap > 0:  # With one column, an empty row may have been an empty text.
-                logging.getLogger("laminax").warning(
-                    "%s: empty rows are skipped, the first at line %d.", path, gap
-                )
-                gap = -1
+            # With one column, an empty row may have been an empty text.
+            if width == 1 and next_line not in (0, line) and not is_told:
+                message = "%s: empty rows are skipped, the first at line %d."
+                logging.getLogger("laminax").warning(message, path, next_line)
+                is_told = True
+            next_line = line + 1 + (0 if sparse else str(cells[0]).count("\n"))
             if sparse:
                 cells = cells[: _used_width(cells)]
                 cells += [None] * (width - len(cells))

@@ -66,6 +66,7 @@ def write_table(
     `source`. An `added` column whose name is among `columns` gets a number, so no input is lost.
 
     >>> import tempfile
+    >>> from pathlib import Path
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     with write_table(Path(folder, "out.csv"), ["text"], ["score"]) as writer:
     ...         writer.write({"text": "=1+1"}, -0.5)
