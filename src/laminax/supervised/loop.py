@@ -18,6 +18,7 @@ from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers import Layer
 from laminax.layers.base import files, policy
+from laminax.supervised import hosts
 from laminax.supervised.base_loop import BaseLoop, Cadence
 from laminax.supervised.evaluation import Evaluator
 from laminax.supervised.keeper import StateKeeper
@@ -199,13 +200,13 @@ class Loop(BaseLoop):
 
     def _stop_votes(self) -> jax.Array | None:
         """Whether each device's process has had a signal. The step tells every process of any."""
-        if jax.process_count() == 1:
+        if hosts.is_alone():
             return None
         vote = np.array([self._interrupt.received is not None])
         return jax.make_array_from_callback((self.n_devices,), self._placement.by_devices, lambda _: vote)
 
     def _agrees_to_stop(self, is_asked_here: bool) -> bool:
-        return is_asked_here if jax.process_count() == 1 else self._is_asked_to_stop
+        return is_asked_here if hosts.is_alone() else self._is_asked_to_stop
 
     def _end_of_run(self) -> None:
         self._read_reports()
