@@ -6,6 +6,8 @@ import gin
 import jax
 import pytest
 
+import laminax
+
 SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -19,6 +21,8 @@ def pytest_configure(config):
         config.add_cleanup(cache.cleanup)
         jax.config.update("jax_compilation_cache_dir", cache.name)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    else:
+        laminax.tune_cpu()  # As the commands do, for the long runs' sake.
 
 
 @pytest.fixture(autouse=True)

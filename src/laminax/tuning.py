@@ -8,6 +8,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from laminax.arguments import PathLike
+
 __all__ = ["cache_compilations", "tune_cpu"]
 
 # From glibc's malloc.h.
@@ -30,7 +32,7 @@ def tune_cpu() -> bool:
     return all([mallopt(_M_MMAP_MAX, 0), mallopt(_M_TRIM_THRESHOLD, -1), mallopt(_M_ARENA_MAX, 1)])
 
 
-def cache_compilations(folder: str | os.PathLike[str] | None = None) -> Path | None:
+def cache_compilations(folder: PathLike | None = None) -> Path | None:
     """Keeps compiled programs on disk, up to 2 GB, so that the next process need not compile them again.
 
     The folder is by default `$JAX_COMPILATION_CACHE_DIR`, or else `~/.cache/laminax/compiled`. JAX runs what

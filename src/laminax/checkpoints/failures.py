@@ -1,13 +1,10 @@
 """Tells a file that is damaged from one that merely cannot be reached at the moment."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeAlias
 
+from laminax.arguments import PathLike
 from laminax.errors import CheckpointError, LaminaxError
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 
 class DamagedCheckpointError(CheckpointError):

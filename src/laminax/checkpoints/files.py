@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import atomic
 from laminax.checkpoints.arrays import Arrays, open_safetensors, write_safetensors
 from laminax.checkpoints.content import (
@@ -15,7 +16,7 @@ from laminax.checkpoints.content import (
     read_verified,
     unpack,
 )
-from laminax.checkpoints.failures import DamagedCheckpointError, PathLike, reading, writing
+from laminax.checkpoints.failures import DamagedCheckpointError, reading, writing
 from laminax.errors import CheckpointError
 
 MANIFEST, WEIGHTS, STATE = "checkpoint.json", "weights.safetensors", "state.safetensors"

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays, read_safetensors
-from laminax.checkpoints.failures import PathLike, missing_shards, reading
+from laminax.checkpoints.failures import missing_shards, reading
 from laminax.checkpoints.torch_files import read_torch_file
 from laminax.errors import CheckpointError
 

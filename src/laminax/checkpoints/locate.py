@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.content import Checkpoint
-from laminax.checkpoints.failures import PathLike
 from laminax.checkpoints.files import MANIFEST, load_file, read_checkpoint
 from laminax.checkpoints.store import CheckpointStore
 from laminax.checkpoints.trax_files import TraxCheckpoint, is_trax_checkpoint, read_trax_checkpoint

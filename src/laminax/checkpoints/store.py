@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import atomic, nested
 from laminax.checkpoints.content import Checkpoint, Packed, pack
-from laminax.checkpoints.failures import DamagedCheckpointError, PathLike, reading, writing
+from laminax.checkpoints.failures import DamagedCheckpointError, reading, writing
 from laminax.checkpoints.files import identity, read_checkpoint, read_manifest, write_packed
 from laminax.errors import CheckpointError, ConfigError
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays
-from laminax.checkpoints.failures import PathLike, missing_shards, reading
+from laminax.checkpoints.failures import missing_shards, reading
 from laminax.errors import CheckpointError, did_you_mean
 from laminax.extras import import_extra
 

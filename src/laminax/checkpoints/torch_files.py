@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import pickles
 from laminax.checkpoints.arrays import BFLOAT16, Arrays
-from laminax.checkpoints.failures import PathLike, reading
+from laminax.checkpoints.failures import reading
 from laminax.errors import CheckpointError
 
 __all__ = ["read_torch_file"]

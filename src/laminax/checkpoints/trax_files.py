@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import pickles
 from laminax.checkpoints.arrays import BFLOAT16, STORABLE_DTYPES
-from laminax.checkpoints.failures import PathLike, reading
+from laminax.checkpoints.failures import reading
 from laminax.errors import CheckpointError
 
 __all__ = ["InputSignature", "TraxCheckpoint", "is_trax_checkpoint", "read_trax_checkpoint"]

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import importlib.util
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import gin
 from gin import config as internals
 
+from laminax.arguments import PathLike
 from laminax.errors import ConfigError
 
 GIVEN_ALONE: set[tuple[str, str, str]] = set()  # Scope, configurable and argument.
@@ -110,7 +110,7 @@ def supplies(key: str, given: Any) -> bool:
     )
 
 
-def import_file(name: str | os.PathLike[str]) -> None:
+def import_file(name: PathLike) -> None:
     """Runs a user's Python file, or imports a module by name, so that gin knows its configurables."""
     path = Path(name)
     if not path.is_file():

@@ -15,6 +15,7 @@ from typing import Any
 import gin
 from gin import config as internals  # gin has no public way to list its names; its version is pinned.
 
+from laminax.arguments import PathLike
 from laminax.config.bindings import GIVEN_ALONE
 from laminax.config.registry import original_error
 from laminax.errors import ConfigError, did_you_mean
@@ -37,7 +38,7 @@ def shipped() -> dict[str, str]:
     }
 
 
-def parse(config: str | os.PathLike[str] | None = None, bindings: str | Iterable[str] = ()) -> None:
+def parse(config: PathLike | None = None, bindings: str | Iterable[str] = ()) -> None:
     """Reads a gin file or a shipped config, then further bindings such as "train.steps = 10".
 
     Names and imports that start with `trax` resolve to ours.

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Stage, State, Stream, check_count, other_pipeline
+from laminax.data.streams import Example, Stage, State, Stream, other_pipeline
 from laminax.errors import ConfigError, DataError
 
 __all__ = ["Batch", "BucketByLength", "UnBatch", "batch", "bucket_by_length"]
@@ -21,7 +22,7 @@ def Batch(batch_size: int) -> Stage:
     >>> list(Batch(2)([([1, 2], 7), ([3], 8), ([4], 9)]))[-1]
     (array([[4]]), array([9]))
     """
-    check_count("Batch", "batch_size", batch_size)
+    require_counts("Batch", batch_size=batch_size)
     return lambda stream: Batched(stream, batch_size)
 
 
@@ -118,7 +119,7 @@ def bucket_by_length(
 
 def _check_buckets(boundaries: Sequence[int], batch_sizes: Sequence[int]) -> None:
     for size in batch_sizes:
-        check_count("BucketByLength", "each batch size", size)
+        require_counts("BucketByLength", **{"each batch size": size})
     if list(boundaries) != sorted(boundaries) or len(batch_sizes) < max(len(boundaries), 1):
         raise ConfigError(
             "BucketByLength needs rising boundaries, a batch size for each and one more for longer examples, "

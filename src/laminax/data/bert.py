@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Mapped, Stage, check_count, numbered
+from laminax.data.streams import Example, Mapped, Stage, numbered
 from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError
 
@@ -59,8 +60,8 @@ def mask_random_tokens(
     >>> next(mask_random_tokens([([101, 2000, 102],)]))[1:]
     (array([ 101, 2000,  102]), array([0., 1., 0.], dtype=float32))
     """
-    check_count("mask_random_tokens", "seed", seed, least=0)
-    check_count("mask_random_tokens", "explicit_vocab_size", explicit_vocab_size, least=vocab_start_id + 1)
+    require_counts("mask_random_tokens", seed=seed, least=0)
+    require_counts("mask_random_tokens", explicit_vocab_size=explicit_vocab_size, least=vocab_start_id + 1)
     if not 0 < masking_prob <= 1:
         raise ConfigError(f"mask_random_tokens needs a masking_prob above 0 and up to 1, got {masking_prob}.")
 

@@ -11,8 +11,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.data.tokenizer import RESERVED, Tokenizer
 from laminax.errors import DataError
 
@@ -39,7 +39,7 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     >>> [tokenizer.decode([id_]) for id_ in tokenizer.encode("low lowest")]
     ['low', ' ', 'lowe', 's', 't']
     """
-    check_count("train_bpe", "vocab_size", vocab_size, least=len(RESERVED) + len(_SPELLING))
+    require_counts("train_bpe", vocab_size=vocab_size, least=len(RESERVED) + len(_SPELLING))
     words: Counter[str] = Counter()
     for text in [texts] if isinstance(texts, str) else texts:
         words.update(_WORD.findall(text))

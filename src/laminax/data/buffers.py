@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Stage, State, Stream, check_count, restore, state_of
+from laminax.data.streams import Example, Stage, State, Stream, restore, state_of
 
 __all__ = ["Prefetch", "Shuffle", "shuffle"]
 
@@ -21,8 +22,8 @@ def Shuffle(queue_size: int = 1024, seed: int = 0) -> Stage:
     >>> sorted(Shuffle(3)(range(5)))
     [0, 1, 2, 3, 4]
     """
-    check_count("Shuffle", "queue_size", queue_size)
-    check_count("Shuffle", "seed", seed, least=0)
+    require_counts("Shuffle", queue_size=queue_size)
+    require_counts("Shuffle", seed=seed, least=0)
     return lambda stream: Shuffled(stream, queue_size, seed)
 
 
@@ -64,7 +65,7 @@ def Prefetch(n_prefetch: int = 2) -> Stage:
     >>> list(Prefetch()(range(3)))
     [0, 1, 2]
     """
-    check_count("Prefetch", "n_prefetch", n_prefetch)
+    require_counts("Prefetch", n_prefetch=n_prefetch)
     return lambda stream: Prefetched(stream, n_prefetch)
 
 

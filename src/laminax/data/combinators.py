@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Source, State, Stream, check_count
+from laminax.data.streams import Example, Source, State, Stream
 from laminax.errors import ConfigError
 
 __all__ = ["Parallel", "Serial"]
@@ -60,7 +61,7 @@ def Parallel(
         raise ConfigError("data.Parallel needs at least one source in fns.")
     counts = [1] * len(fns) if counters is None else list(counters)
     for count in counts:
-        check_count("data.Parallel", "each counter", count, least=0)
+        require_counts("data.Parallel", **{"each counter": count}, least=0)
     if len(counts) != len(fns) or not any(counts):
         raise ConfigError(f"data.Parallel needs {len(fns)} counters, not all zero, got {counts}.")
     unit = min(filter(None, counts)) if reweight_by_minimum else 1

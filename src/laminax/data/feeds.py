@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.data.batching import Batch, BucketByLength
 from laminax.data.combinators import Serial
-from laminax.data.streams import Example, Stage, check_count
+from laminax.data.streams import Example, Stage
 from laminax.data.transforms import AddLossWeights
 from laminax.errors import ConfigError, DataError
 
@@ -114,8 +115,8 @@ def batcher(
     >>> next(batcher((examples, examples), batch_size=2).train_stream(1))[2].shape
     (8, 4)
     """
-    check_count("batcher", "batch_size", batch_size_per_device if batch_size is None else batch_size)
-    check_count("batcher", "eval_batch_size", eval_batch_size)
+    require_counts("batcher", batch_size=batch_size_per_device if batch_size is None else batch_size)
+    require_counts("batcher", eval_batch_size=eval_batch_size)
     train, evaluation = map(_maker, data_streams() if callable(data_streams) else data_streams)
 
     def batching(size: int, n_devices: int, longest: int | None) -> Stage:

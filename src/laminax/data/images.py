@@ -2,13 +2,13 @@
 
 import gzip
 import math
-import os
 import re
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.data.batching import Batch
 from laminax.data.combinators import Serial
@@ -20,7 +20,6 @@ from laminax.errors import ConfigError, DataError
 
 __all__ = ["idx_inputs", "read_idx"]
 
-PathLike = str | os.PathLike[str]
 Split = tuple[np.ndarray, np.ndarray]  # Images and labels.
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

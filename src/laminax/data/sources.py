@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Indexed, Source, Stream, check_count
+from laminax.data.streams import Example, Indexed, Source, Stream
 from laminax.errors import DataError
 
 __all__ = ["Examples"]
@@ -23,7 +24,7 @@ def Examples(sequence: Any, shuffle: bool = False, repeat: bool = False, seed: i
     >>> next(Examples((features, labels))())
     (array([0., 0.]), np.int64(7))
     """
-    check_count("Examples", "seed", seed, least=0)
+    require_counts("Examples", seed=seed, least=0)
     size, row = _rows(sequence)
     if repeat and not size:
         raise DataError("Examples has no examples to repeat.")

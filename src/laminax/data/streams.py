@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from laminax.errors import ConfigError, DataError
+from laminax.errors import DataError
 
 Example = Any
 State = dict[str, Any]
@@ -31,11 +31,6 @@ def restore(stream: Iterable[Example], state: Any) -> None:
     if not hasattr(stream, "set_state"):
         raise other_pipeline(f"this one holds a {type(stream).__name__}, which has no set_state")
     stream.set_state(state)
-
-
-def check_count(owner: str, name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ConfigError(f"{owner} needs {name} to be a whole number of at least {least}, got {value!r}.")
 
 
 class Stream(Iterator[Example]):

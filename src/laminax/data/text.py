@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
 from laminax.data.feeds import Inputs
-from laminax.data.streams import Indexed, check_count
+from laminax.data.streams import Indexed
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
 
@@ -25,7 +26,7 @@ LanguageBatch = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 @configurable
 def text_inputs(
-    path: str | os.PathLike[str] | None = None,
+    path: PathLike | None = None,
     context: int = 64,
     batch_size: int = 12,
     seed: int = 0,
@@ -43,9 +44,9 @@ def text_inputs(
     >>> tokens.shape, tokens.dtype, float(weights.sum())
     ((2, 16), dtype('int32'), 32.0)
     """
-    check_count("text_inputs", "context", context)
-    check_count("text_inputs", "batch_size", batch_size)
-    check_count("text_inputs", "seed", seed, least=0)
+    require_counts("text_inputs", context=context)
+    require_counts("text_inputs", batch_size=batch_size)
+    require_counts("text_inputs", seed=seed, least=0)
     tokens = _read_tokens(path, tokenizer)
     split = len(tokens) - len(tokens) // 10
     train, held_out = (tokens, tokens) if evaluate_whole else (tokens[:split], tokens[split:])
@@ -75,7 +76,7 @@ def text_inputs(
     )
 
 
-def _read_tokens(path: str | os.PathLike[str] | None, tokenizer: Any) -> np.ndarray:
+def _read_tokens(path: PathLike | None, tokenizer: Any) -> np.ndarray:
     if tokenizer is not None:
         ids = (tokenizer.encode(text, add_special_tokens=False) for text in _whole_words(_chunks(path)))
         return _spool((np.array(chunk, np.int32).tobytes() for chunk in ids), np.int32)
@@ -84,7 +85,7 @@ def _read_tokens(path: str | os.PathLike[str] | None, tokenizer: Any) -> np.ndar
     return _spool((text.encode() for text in _chunks(path)), np.uint8)
 
 
-def _chunks(path: str | os.PathLike[str] | None) -> Iterator[str]:
+def _chunks(path: PathLike | None) -> Iterator[str]:
     if path is None:
         from pydoc_data.topics import topics
 
@@ -95,7 +96,7 @@ def _chunks(path: str | os.PathLike[str] | None) -> Iterator[str]:
             yield text
 
 
-def _is_clean(path: str | os.PathLike[str]) -> bool:
+def _is_clean(path: PathLike) -> bool:
     """Whether the bytes on disk are already the text's. A pipe can be read only once, so it never is."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
         return False

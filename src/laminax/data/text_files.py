@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TextIO
 
+from laminax.arguments import PathLike
 from laminax.errors import DataError
 
 __all__ = ["open_text"]
@@ -53,7 +54,7 @@ _MAC_OR_DOS_LETTER = re.compile(rb"[a-z](?:[\x83\x87\x88\x8a\x8e\x9f]|[\x82\x84]
 
 
 @contextmanager
-def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+def open_text(path: PathLike) -> Iterator[TextIO]:
     r"""Streams a text file in bounded memory. Every line end reads as "\n".
 
     Gzip and the encoding (UTF-8, UTF-16 or Windows-1252) are told from the bytes, not from the name.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.data.batching import part_of
 from laminax.data.streams import Example, Mapped, Source, State, Stream
@@ -61,7 +62,7 @@ class DatasetStream(Stream):
 @configurable
 def TFDS(
     dataset_name: str,
-    data_dir: str | os.PathLike[str] | None = None,
+    data_dir: PathLike | None = None,
     tfds_preprocess_fn: Callable[[Any], Any] | None = None,
     keys: Sequence[str] | None = None,
     train: bool = True,
@@ -111,7 +112,7 @@ def TFDS(
     return TFData(build, keys)
 
 
-def _prepared_folder(dataset_name: str, data_dir: str | os.PathLike[str] | None) -> Path:
+def _prepared_folder(dataset_name: str, data_dir: PathLike | None) -> Path:
     """The newest version of "name/config:version". The library's own look-up may go to the network."""
     root = Path(data_dir or os.environ.get("TFDS_DATA_DIR", "~/tensorflow_datasets")).expanduser()
     name, _, version = dataset_name.partition(":")

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import tokenizers
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
@@ -47,13 +48,13 @@ class Tokenizer:
         self._hidden = {id_ for id_, piece in enumerate(RESERVED) if self.token_id(piece) == id_}
 
     @classmethod
-    def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
+    def from_folder(cls, folder: PathLike) -> Self:
         """Reads `tokenizer.json` in a run folder or a Hugging Face folder."""
         path = Path(folder, FILE_NAME)
         with open_text(path) as file:
             return cls(file.read(), str(path))
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: PathLike) -> None:
         """Writes `tokenizer.json`, whole or not at all."""
         Path(folder).mkdir(parents=True, exist_ok=True)
         partial = Path(folder, f".{FILE_NAME}.{os.getpid()}")
@@ -119,7 +120,7 @@ class ByteTokenizer:
         chunks = (bytes([checked_id(id_, self.vocab_size)]) for id_ in ids)
         return codecs.iterdecode(chunks, "utf-8", "replace")
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: PathLike) -> None:
         """Writes nothing: a run with no tokenizer file reads bytes."""
 
 

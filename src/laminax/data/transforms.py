@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.data.batching import length_of, part_of
-from laminax.data.streams import Example, Filtered, Mapped, Stage, check_count, numbered
+from laminax.data.streams import Example, Filtered, Mapped, Stage, numbered
 from laminax.errors import ConfigError, DataError
 
 __all__ = [
@@ -95,7 +96,7 @@ def PadToLength(len_map: Any = None, pad_value: Any = 0, multiple: bool = False)
     values = pad_value if isinstance(pad_value, Mapping) else dict.fromkeys(lengths, pad_value)
     settings = {key: (length, values.get(key, 0)) for key, length in lengths.items()}
     for length in lengths.values():
-        check_count("PadToLength", "each length", length)
+        require_counts("PadToLength", **{"each length": length})
 
     def pad(part: Any, setting: tuple[int, Any]) -> np.ndarray:
         length, value = setting
@@ -202,7 +203,7 @@ def Log(n_steps_per_example: int = 1, only_shapes: bool = True) -> Stage:
     >>> _ = list(Log()([(np.zeros((2, 3)), np.int32(1))]))
     (float64[2, 3], int32[])
     """
-    check_count("Log", "n_steps_per_example", n_steps_per_example)
+    require_counts("Log", n_steps_per_example=n_steps_per_example)
 
     def show(pair: tuple[int, Example]) -> Example:
         index, example = pair

@@ -3,16 +3,16 @@
 import functools
 import itertools
 import logging
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
 from laminax.data.bpe import END_ID, PAD_ID, train_bpe
 from laminax.data.feeds import Inputs
-from laminax.data.streams import Indexed, Stream, check_count
+from laminax.data.streams import Indexed, Stream
 from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 
@@ -21,7 +21,7 @@ __all__ = ["ParallelTextInputs", "parallel_text_inputs"]
 _MAX_SHAPES = 5
 _MAX_HELD_OUT = 1000
 
-Paths = Sequence[str | os.PathLike[str]]
+Paths = Sequence[PathLike]
 TextPair = tuple[str, str]
 IdPair = tuple[np.ndarray, np.ndarray]
 log = logging.getLogger("laminax")
@@ -56,9 +56,9 @@ def parallel_text_inputs(
     ...     parallel_text_inputs(paths, vocab_size=300).eval_pairs
     [('ja', 'yes')]
     """
-    check_count("parallel_text_inputs", "batch_size", batch_size)
-    check_count("parallel_text_inputs", "max_length", max_length)
-    check_count("parallel_text_inputs", "seed", seed, least=0)
+    require_counts("parallel_text_inputs", batch_size=batch_size)
+    require_counts("parallel_text_inputs", max_length=max_length)
+    require_counts("parallel_text_inputs", seed=seed, least=0)
     pairs = _read_pairs(path, "path")
     pairs, eval_pairs = (
         _hold_out(pairs) if eval_path is None else (pairs, _read_pairs(eval_path, "eval_path"))
@@ -101,7 +101,7 @@ def _read_pairs(paths: Paths | None, argument: str) -> list[TextPair]:
     raise DataError(f"{paths[0]} and {paths[1]} hold no text.")
 
 
-def _read_lines(path: str | os.PathLike[str]) -> list[str]:
+def _read_lines(path: PathLike) -> list[str]:
     with open_text(path) as file:
         return [line.strip() for line in file]
 

@@ -2,15 +2,15 @@
 
 import functools
 import json
-import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Stage, check_count
+from laminax.data.streams import Example, Stage
 from laminax.data.subwords import SubwordTokenizer
 from laminax.data.text_files import open_text
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id
@@ -22,7 +22,7 @@ __all__ = ["Tokenize", "detokenize", "tokenize", "vocab_size"]
 
 _VOCAB_TYPES = ("char", "bert", "bert-lowercase", "sentencepiece", "subword")
 
-OptionalPath = str | os.PathLike[str] | None
+OptionalPath = PathLike | None
 
 
 @configurable
@@ -40,7 +40,7 @@ def Tokenize(
     >>> next(Tokenize([0], "char")([("hi", 1)]))
     (array([104, 105]), 1)
     """
-    check_count("Tokenize", "n_reserved_ids", n_reserved_ids, least=0)
+    require_counts("Tokenize", n_reserved_ids=n_reserved_ids, least=0)
     vocabulary = _vocabulary(vocab_type, vocab_file, vocab_dir)
 
     def encode(part: Any, key: Any) -> np.ndarray:

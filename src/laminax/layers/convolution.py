@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers import precision
 from laminax.layers.base import Layer, policy
 from laminax.layers.base.caches import Cursor
-from laminax.layers.core.linear import Affine, require_positive, stored_as
+from laminax.layers.core.linear import Affine, stored_as
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, GlorotNormalInitializer, Initializer
 from laminax.layers.windows import Padding, checked_window, per_axis, with_one_batch_axis
 from laminax.shapes import ShapeDtype
@@ -44,7 +45,7 @@ class Conv(Affine):
         use_bias: bool = True,
         name: str | None = None,
     ) -> None:
-        require_positive(self._kind, filters=filters)
+        require_counts(self._kind, filters=filters)
         self._axes = _checked_axes(dimension_numbers)
         kernel_axes = self._axes[1]
         self._filters = filters
@@ -208,7 +209,7 @@ class CausalDepthwiseConv(_LooksBack):
         mode: str = "train",
         name: str | None = None,
     ) -> None:
-        require_positive("CausalDepthwiseConv", kernel_size=kernel_size)
+        require_counts("CausalDepthwiseConv", kernel_size=kernel_size)
         super().__init__(name=name)
         self._n_earlier, self._mode = kernel_size - 1, mode
         self._kernel_initializer, self._use_bfloat16 = kernel_initializer, use_bfloat16

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.layers import precision
 from laminax.layers.base import Layer, id_checks
-from laminax.layers.core.linear import require_positive
 from laminax.layers.initializers import GLOROT_UNIFORM, filled
 
 
@@ -33,7 +33,7 @@ class GraphConv(Layer):
     def __init__(
         self, n_units: int, directed: bool = False, weighted: bool = False, name: str | None = None
     ) -> None:
-        require_positive("GraphConv", n_units=n_units)
+        require_counts("GraphConv", n_units=n_units)
         super().__init__(2 + weighted, 2 + weighted, name or f"GraphConv_{n_units}")
         self._n_units, self._directed = n_units, directed
 

@@ -1,7 +1,6 @@
 """Initializers: functions from a shape and a random key to an array of float32."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.errors import CheckpointError, ConfigError
 from laminax.fastmath import random
@@ -123,7 +123,7 @@ def OrthogonalInitializer(stddev: float = 1.0) -> Initializer:
 
 
 @configurable
-def InitializerFromFile(path: str | os.PathLike[str]) -> Initializer:
+def InitializerFromFile(path: PathLike) -> Initializer:
     """The array in a `.npy` file, which must have the shape asked for."""
 
     def initialize(shape: Sequence[int], rng: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from laminax import shapes
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.layers import precision
@@ -14,7 +15,6 @@ from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.combinators import Composite, Multiply, Residual, Split
 from laminax.layers.core import Dense, Dropout
-from laminax.layers.core.linear import require_positive
 from laminax.layers.initializers import RandomUniformInitializer, filled
 from laminax.layers.normalization import LayerNorm
 
@@ -34,7 +34,7 @@ class SpatialProjection(Layer):
     def __init__(
         self, max_len: int, causal: bool = False, mode: str = "train", name: str | None = None
     ) -> None:
-        require_positive("SpatialProjection", max_len=max_len)
+        require_counts("SpatialProjection", max_len=max_len)
         super().__init__(name=name)
         self.max_len, self._causal, self._mode = max_len, causal, mode
 

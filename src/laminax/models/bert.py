@@ -1,9 +1,9 @@
 """BERT: a post-norm Transformer encoder (Devlin et al. 2019)."""
 
-import os
 from collections.abc import Callable
 from typing import TypeAlias
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import (
@@ -50,7 +50,7 @@ def BERT(
     d_ff: int = 3072,
     n_layers: int = 12,
     head: Head | None = None,
-    init_checkpoint: str | os.PathLike[str] | None = None,
+    init_checkpoint: PathLike | None = None,
     mode: str = "eval",
     dropout: float = 0.1,
     attention_dropout: float = 0.1,

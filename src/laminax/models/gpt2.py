@@ -1,11 +1,11 @@
 """GPT-2: a pre-norm Transformer decoder with tied embeddings (Radford et al. 2019)."""
 
-import os
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.layers import (
     CausalAttention,
@@ -56,7 +56,7 @@ def GPT2(
     epsilon: float = 1e-5,
     eos_id: int = 50256,
     shift: bool = False,
-    init_checkpoint: str | os.PathLike[str] | None = None,
+    init_checkpoint: PathLike | None = None,
     mode: str = "train",
 ) -> Serial:
     """Tokens `[batch, length]` to logits `[batch, length, vocab_size]` for the token after each.

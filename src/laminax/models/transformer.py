@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.layers import (
     Attention,
     Branch,
@@ -91,7 +91,7 @@ class _Parts:
         return self.residual(FeedForward(self.d_model, self.d_ff, *settings, name="feed_forward"))
 
     def blocks(self, n_layers: int, *attentions: Callable[[], Layer]) -> list[Layer]:
-        check_count("A Transformer", "n_layers", n_layers, least=0)
+        require_counts("A Transformer", n_layers=n_layers, least=0)
         return [
             Serial([attention() for attention in attentions], self.feed_forward(), name=f"block_{index}")
             for index in range(n_layers)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from laminax import trees
+from laminax.arguments import is_number
 from laminax.errors import ConfigError, TrainingError
-from laminax.optimizers.settings import as_patterns, is_number, require
+from laminax.optimizers.settings import as_patterns, require
 from laminax.trees import Tree
 
 __all__ = ["Optimizer"]

@@ -3,8 +3,7 @@
 import math
 from typing import Any
 
-import numpy as np
-
+from laminax.arguments import is_number
 from laminax.errors import ConfigError
 
 _RANGES = {
@@ -13,13 +12,6 @@ _RANGES = {
     "at least 0 and below 1": lambda value: 0 <= value < 1,
     "from 0 to 1": lambda value: 0 <= value <= 1,
 }
-
-
-def is_number(value: Any) -> bool:
-    """Whether a value is a Python number, or a NumPy or JAX scalar."""
-    if hasattr(value, "dtype"):
-        return np.ndim(value) == 0 and value.dtype.kind in "iuf"
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def require(owner: object, wanted: str, **settings: Any) -> None:

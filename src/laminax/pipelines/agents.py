@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from laminax import config
+from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
 from laminax.config import bindings
 from laminax.errors import ConfigError
@@ -19,7 +20,6 @@ from laminax.supervised.trainer_lib import KEY
 
 __all__ = ["evaluate", "is_agent"]
 
-PathLike = str | os.PathLike[str]
 
 _SHORTEST_FRAME_MS = 20  # Viewers show a quicker one for a tenth of a second.
 

@@ -1,11 +1,11 @@
 """Turning a checkpoint of Trax's into a run folder."""
 
-import os
 from collections.abc import Sequence
 
 import jax
 
 from laminax import config
+from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint, CheckpointStore, atomic
 from laminax.checkpoints.failures import writing
 from laminax.checkpoints.locate import read_any
@@ -19,8 +19,6 @@ from laminax.supervised import trainer_lib
 from laminax.supervised.run_folder import RunFolder
 
 __all__ = ["convert"]
-
-PathLike = str | os.PathLike[str]
 
 
 def convert(

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers.base import files
 from laminax.models.pretrained import (
@@ -12,7 +13,7 @@ from laminax.models.pretrained import (
     save_jax_export,
     save_pretrained,
 )
-from laminax.pipelines.bert.opening import PathLike, best_step
+from laminax.pipelines.bert.opening import best_step
 from laminax.supervised import runs
 
 __all__ = ["export"]

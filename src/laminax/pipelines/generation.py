@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
+from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import CheckpointStore
 from laminax.data import ByteTokenizer, Tokenizer
 from laminax.data.tokenizer import FILE_NAME
@@ -17,13 +18,11 @@ from laminax.layers.base import files
 from laminax.models import from_pretrained
 from laminax.supervised import runs
 from laminax.supervised.decoding import autoregressive_sample_stream
-from laminax.supervised.decoding.prompts import require_count
 from laminax.supervised.decoding.traits import Traits
 from laminax.supervised.run_folder import RunFolder
 
 __all__ = ["TextModel", "generate"]
 
-PathLike = str | os.PathLike[str]
 log = logging.getLogger("laminax")
 
 
@@ -98,7 +97,7 @@ def generate(
     A pretrained model refuses to pass its last position. A run goes on for any number of tokens, seeing no
     more of the text than it saw at once in training. It stops early at an end-of-text token.
     """
-    require_count("max_tokens", max_tokens)
+    require_counts("Decoding", max_tokens=max_tokens)
     writer = source if isinstance(source, TextModel) else TextModel.open(source)
     if writer.translates:
         raise ConfigError(f"{writer.name} translates, so it cannot continue a text.")

@@ -1,10 +1,10 @@
 """Drawing runs' logs as curves."""
 
 import math
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.extras import import_extra
@@ -15,9 +15,7 @@ __all__ = ["plot"]
 _STYLES = {"train": {"linestyle": "--", "alpha": 0.6}, "eval": {"marker": "o", "markersize": 3}}
 
 
-def plot(
-    runs: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str], metrics: Sequence[str] = ()
-) -> list[str]:
+def plot(runs: Sequence[PathLike], output: PathLike, metrics: Sequence[str] = ()) -> list[str]:
     """Draws a panel for each metric and a colour for each run, and returns the metrics' names.
 
     By default they are the loss and whatever the runs evaluated.

@@ -1,11 +1,11 @@
 """Training, checking and evaluating from a gin config."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from laminax import config, shapes
+from laminax.arguments import PathLike
 from laminax.config import bindings, parsing
 from laminax.data import Tokenizer, parallel_text_inputs
 from laminax.errors import ConfigError
@@ -20,7 +20,6 @@ from laminax.supervised.training import Evaluator
 
 __all__ = ["check", "configure", "evaluate", "train"]
 
-PathLike = str | os.PathLike[str]
 _PARALLEL_TEXT = "laminax.data.parallel_text_inputs"
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from laminax import config
+from laminax.arguments import PathLike, require_counts
 from laminax.config import bindings
 from laminax.data import parallel_text_inputs
 from laminax.data.bpe import END_ID
@@ -16,10 +17,10 @@ from laminax.data.output_files import replacing, writing
 from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
-from laminax.pipelines.generation import PathLike, TextModel
+from laminax.pipelines.generation import TextModel
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.decoding import beam_search
-from laminax.supervised.decoding.prompts import require_count, rounded_up
+from laminax.supervised.decoding.prompts import rounded_up
 from laminax.supervised.decoding.traits import Traits
 
 __all__ = ["bleu", "translate", "translate_file"]
@@ -41,9 +42,9 @@ def translate(
 
     By default a translation may be at least twice as long as its source, within the model's positions.
     """
-    require_count("n_beams", n_beams)
+    require_counts("Decoding", n_beams=n_beams)
     if max_tokens is not None:
-        require_count("max_tokens", max_tokens)
+        require_counts("Decoding", max_tokens=max_tokens)
     if isinstance(lines, str):
         raise DataError("translate takes a list of lines, got one string. Put it in a list.")
     translator = _translator(run)

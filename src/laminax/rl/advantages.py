@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 
 __all__ = ["discounted_returns", "gae", "generalized_advantages", "monte_carlo", "td_k", "td_lambda"]
 
@@ -65,7 +65,7 @@ def monte_carlo(gamma: float, margin: int) -> Estimator:
     >>> monte_carlo(0.5, margin=1)(rewards=x, returns=2 * x, values=x, dones=x < 0).tolist()
     [[3.0]]
     """
-    check_count("monte_carlo", "margin", margin, least=0)
+    require_counts("monte_carlo", margin=margin, least=0)
 
     def estimate(
         rewards: Any,
@@ -90,7 +90,7 @@ def td_k(gamma: float, margin: int) -> Estimator:
     >>> td_k(0.5, margin=2)(rewards=x, returns=None, values=x, dones=x < 0).tolist()
     [[2.0]]
     """
-    check_count("td_k", "margin", margin)
+    require_counts("td_k", margin=margin)
 
     def estimate(
         rewards: Any,
@@ -117,7 +117,7 @@ def gae(gamma: float, margin: int, lambda_: float = 0.95) -> Estimator:
     >>> gae(0.5, margin=1, lambda_=0.5)(rewards=x, returns=None, values=x, dones=x < 0).tolist()
     [[1.5, 2.0]]
     """
-    check_count("gae", "margin", margin, least=0)
+    require_counts("gae", margin=margin, least=0)
 
     def estimate(
         rewards: Any,

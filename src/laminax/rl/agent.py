@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax import trees
+from laminax.arguments import require_counts
 from laminax.checkpoints import Checkpoint
 from laminax.config import bindings, configurable
-from laminax.data.streams import check_count
 from laminax.errors import ConfigError, TrainingError
 from laminax.fastmath import random
 from laminax.layers import Layer, Serial, ToFloat
@@ -168,7 +168,7 @@ class Agent(BaseLoop):
         """Plays whole episodes with the likeliest actions. `on_frame` gets pictures of the first."""
         n_episodes = self._n_eval_episodes if n_episodes is None else n_episodes
         self._require_counts(n_episodes=n_episodes)
-        check_count(type(self).__name__, "seed", seed, least=0)
+        require_counts(type(self).__name__, seed=seed, least=0)
         played = []
         for start in range(0, n_episodes, _MOST_EVAL_COPIES):
             watch = None if start else on_frame
@@ -240,7 +240,7 @@ class Agent(BaseLoop):
 
     def _require_counts(self, **counts: Any) -> None:
         for name, count in counts.items():
-            check_count(type(self).__name__, name, count)
+            require_counts(type(self).__name__, **{name: count})
 
     def _require_fractions(self, **fractions: Any) -> None:
         for name, it in fractions.items():

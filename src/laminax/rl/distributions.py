@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.errors import ConfigError
 from laminax.layers import Fn, Layer, Negate, Serial, WeightedSum
 from laminax.rl.spaces import is_a
@@ -71,7 +71,7 @@ class Categorical(Distribution):
     """
 
     def __init__(self, n_categories: int, shape: Sequence[int] = ()) -> None:
-        check_count("Categorical", "n_categories", n_categories)
+        require_counts("Categorical", n_categories=n_categories)
         super().__init__(shape)
         self.n_categories = int(n_categories)
         self.noise_shape = (*shape, self.n_categories)

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.errors import ConfigError
 from laminax.rl.gymnasium_envs import GymnasiumEnvironments, registered
 from laminax.rl.jax_envs import JaxEnv, JaxEnvironments
@@ -33,7 +33,7 @@ def make_env(
         options: Keyword arguments for `gymnasium.make`, or for that function.
         render: Asks Gymnasium for pictures. A function must set `render_mode="rgb_array"` itself.
     """
-    check_count("make_env", "n_envs", n_envs)
+    require_counts("make_env", n_envs=n_envs)
     envs = _copies(name, n_envs, dict(options or {}), render)
     envs.make_more = functools.partial(make_env, name, options=options)
     return envs

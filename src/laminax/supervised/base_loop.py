@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import Checkpoint, CheckpointStore, save_file
 from laminax.checkpoints.locate import read_any
-from laminax.data.streams import check_count
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.supervised import hosts, interrupts
 from laminax.supervised.callbacks import Progress, TrainingStepCallback
@@ -39,7 +39,7 @@ class BaseLoop(abc.ABC):
 
     def __init__(
         self,
-        output_dir: str | os.PathLike[str] | None = None,
+        output_dir: PathLike | None = None,
         *,
         log_at: Cadence = None,
         eval_at: Cadence = None,
@@ -130,7 +130,7 @@ class BaseLoop(abc.ABC):
 
     def run(self, n_steps: int = 1) -> None:
         """Takes `n_steps` more steps, and saves. SIGTERM and Ctrl-C save at the next step, then exit."""
-        check_count("run", "n_steps", n_steps, least=0)
+        require_counts("run", n_steps=n_steps, least=0)
         self._check_ahead(n_steps)
         for name in self._ranked_by:
             require_metric("Checkpoints are ranked by", name, self.metric_names)
@@ -179,9 +179,7 @@ class BaseLoop(abc.ABC):
                 if hosts.is_chief():
                     save_file(self.folder.path / f"{basename}.pkl.gz", checkpoint)
 
-    def load_checkpoint(
-        self, directory: str | os.PathLike[str] | None = None, filename: str | None = None
-    ) -> None:
+    def load_checkpoint(self, directory: PathLike | None = None, filename: str | None = None) -> None:
         """Goes to the newest checkpoint of a run, by default this one, or to the one called `filename`."""
         if (directory := directory or self.output_dir) is None:
             raise CheckpointError("This loop has no output_dir to load from. Give a directory.")
@@ -352,5 +350,5 @@ class BaseLoop(abc.ABC):
     def _test(self, argument: str, cadence: Cadence, at_first: bool = True) -> Callable[[int], bool]:
         if cadence is None or callable(cadence):
             return cadence or (lambda step: False)
-        check_count(type(self).__name__, argument, cadence)
+        require_counts(type(self).__name__, **{argument: cadence})
         return lambda step: step % cadence < self.stride or (at_first and step == self.stride)

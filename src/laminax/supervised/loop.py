@@ -1,7 +1,6 @@
 """`Loop`: supervised training, on one device or many."""
 
 import logging
-import os
 import random as python_random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -10,10 +9,10 @@ import jax
 import numpy as np
 
 from laminax import shapes
+from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import Checkpoint
 from laminax.checkpoints.locate import TRAX_FILE
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers import Layer
@@ -71,7 +70,7 @@ class Loop(BaseLoop):
         tasks: TrainTask | Sequence[TrainTask],
         eval_model: Layer | None = None,
         eval_tasks: EvalTask | Sequence[EvalTask] | None = None,
-        output_dir: str | os.PathLike[str] | None = None,
+        output_dir: PathLike | None = None,
         checkpoint_at: Cadence = None,
         checkpoint_low_metric: str | None = None,
         checkpoint_high_metric: str | None = None,
@@ -282,7 +281,7 @@ class Loop(BaseLoop):
 def seed_everything(seed: int | None) -> random.Key:
     """The key of a seed. A seed that is given also seeds `random` and NumPy."""
     if seed is not None:
-        check_count("Loop", "random_seed", seed, least=0)
+        require_counts("Loop", random_seed=seed, least=0)
         python_random.seed(seed)
         np.random.seed(seed % 2**32)
     return np.array(divmod(seed or 0, 2**32), np.uint32)
@@ -301,7 +300,7 @@ def _check_arguments(
         raise ConfigError(f"Loop needs one TrainTask or several, got {tasks!r}.")
     if ema_decay is not None and not 0 <= ema_decay < 1:
         raise ConfigError(f"ema_decay is at least 0 and less than 1, got {ema_decay}.")
-    check_count("Loop", "n_microbatches", n_microbatches)
+    require_counts("Loop", n_microbatches=n_microbatches)
     policy.check(precision=precision)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.failures import reading, writing
 from laminax.errors import CheckpointError
 
@@ -22,7 +23,7 @@ class RunFolder:
 
     CONFIG, METRICS, LOCK = "config.gin", "metrics.jsonl", ".lock"
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"{path} is a file, so it cannot be a run's folder.")

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from laminax import config
+from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
 from laminax.config import bindings, parsing, record
 from laminax.errors import CheckpointError
@@ -15,8 +16,6 @@ from laminax.supervised import trainer_lib
 from laminax.supervised.run_folder import RunFolder
 
 __all__ = ["load"]
-
-PathLike = str | os.PathLike[str]
 
 
 def load(

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.errors import ConfigError
 from laminax.layers import Layer
 from laminax.optimizers import as_optimizer
@@ -86,7 +86,7 @@ class EvalTask:
         if len(self.metric_names) != len(self.metrics):
             raise ConfigError(f"EvalTask got {len(self.metrics)} metrics and {len(self.metric_names)} names.")
         if n_eval_batches is not None:
-            check_count("EvalTask", "n_eval_batches", n_eval_batches)
+            require_counts("EvalTask", n_eval_batches=n_eval_batches)
         self.labeled_data, self.n_eval_batches = labeled_data, n_eval_batches
         self.feed = Feed(labeled_data, "evaluation", repeats=True)
         self.sample_batch = self.feed.peek() if sample_batch is None else tuple(sample_batch)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import is_number
 from laminax.errors import ConfigError, TrainingError
 from laminax.layers import Dropout
 from laminax.layers.base import id_checks, tree
@@ -140,17 +141,9 @@ class Trainer:
 
     def _opt_params(self) -> dict[str, float]:
         params = self.task.optimizer.opt_params
-        return {name: float(it) for name, it in params.items() if isinstance(it, float) or _is_number(it)}
+        return {name: float(it) for name, it in params.items() if is_number(it)}
 
     def _hyperparameters(self) -> dict[str, float]:
         return self._opt_params() | {
             f"dropout_{index}": float(it.rate) for index, it in enumerate(self._dropouts)
         }
-
-
-def _is_number(value: Any) -> bool:
-    return (
-        isinstance(value, int | np.number | np.ndarray | jax.Array)
-        and not isinstance(value, bool)
-        and not np.ndim(value)
-    )

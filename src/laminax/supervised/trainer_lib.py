@@ -4,17 +4,16 @@ import contextlib
 import inspect
 import json
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from laminax import shapes
+from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable, record
 from laminax.data import Inputs, batcher
-from laminax.data.streams import check_count
 from laminax.data.tokenizer import FILE_NAME, Tokenizer
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
@@ -36,7 +35,7 @@ KEY = "laminax.supervised.trainer_lib.train"
 
 @configurable
 def train(
-    output_dir: str | os.PathLike[str],
+    output_dir: PathLike,
     model: Any = None,
     loss_fn: Any = WeightedCategoryCrossEntropy,
     inputs: Any = batcher,
@@ -73,10 +72,11 @@ def train(
         checkpoint_frequency: By default, `eval_frequency`.
         agent: A reinforcement learner, which brings its own model, data and optimizer.
     """
-    check_count("train", "steps", steps, least=0)
+    require_counts("train", steps=steps, least=0)
     saves_every = eval_frequency if checkpoint_frequency is None else checkpoint_frequency
-    for name, count in (("eval", eval_frequency), ("log", log_frequency), ("checkpoint", saves_every)):
-        check_count("train", f"{name}_frequency", count)
+    require_counts(
+        "train", eval_frequency=eval_frequency, log_frequency=log_frequency, checkpoint_frequency=saves_every
+    )
     folder, seed = RunFolder(output_dir), seed_everything(random_seed)
     given_in_python = [] if model is None or bindings.supplies(f"{KEY}.model", model) else [f"{KEY}.model"]
     settings: dict[str, Any] = {

@@ -8,6 +8,7 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from laminax.arguments import PathLike
 from laminax.data.tables.rows import MAX_CELL_CHARS, error_at, numbered_lines, shown
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
@@ -32,7 +33,7 @@ class _Layout(NamedTuple):
     tags: frozenset[str]
 
 
-def read_conll(path: str | os.PathLike[str]) -> Generator[Sentence, None, None]:
+def read_conll(path: PathLike) -> Generator[Sentence, None, None]:
     r"""Streams the sentences of a CoNLL file, skipping comments and `-DOCSTART-` lines.
 
     >>> import pathlib, tempfile

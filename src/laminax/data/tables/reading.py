@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import PurePath
 from typing import Literal
 
+from laminax.arguments import PathLike
 from laminax.data.tables.conll import looks_like_conll, read_conll
 from laminax.data.tables.delimited import find_layout, open_delimited
 from laminax.data.tables.json_lines import open_json_lines
@@ -31,7 +32,7 @@ def extension(path: str) -> str:
     return PurePath(path.lower().removesuffix(".gz")).suffix
 
 
-def table_format(path: str | os.PathLike[str]) -> Format:
+def table_format(path: PathLike) -> Format:
     """The format by the file's content where that is plain, and otherwise by its extension."""
     name = os.fspath(path)
     if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
@@ -53,7 +54,7 @@ def table_format(path: str | os.PathLike[str]) -> Format:
     return "conll" if by_name != "csv" and looks_like_conll(name) else by_name
 
 
-def open_table(path: str | os.PathLike[str], wanted: Wanted | None = None) -> AbstractContextManager[Table]:
+def open_table(path: PathLike, wanted: Wanted | None = None) -> AbstractContextManager[Table]:
     r"""Opens CSV, TSV, JSON Lines, xlsx, CoNLL or plain text, gzipped or not, to stream its rows.
 
     `wanted` maps each flag to the column that it chose. Those columns must exist, and they show where

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from laminax.arguments import PathLike
 from laminax.data.output_files import replacing, writing
 from laminax.data.tables.formulas import guard
 from laminax.data.tables.reading import extension
@@ -54,11 +55,11 @@ class TableWriter:
 
 @contextmanager
 def write_table(
-    path: str | os.PathLike[str],
+    path: PathLike,
     columns: Sequence[str],
     added: Sequence[str] = (),
     *,
-    source: str | os.PathLike[str] | None = None,
+    source: PathLike | None = None,
 ) -> Iterator[TableWriter]:
     """Streams rows to a `.csv`, `.tsv` or `.jsonl` file, gzipped if the name ends in `.gz`.
 

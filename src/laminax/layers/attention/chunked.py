@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from laminax import shapes
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
@@ -16,7 +17,6 @@ from laminax.layers.attention.windows import Items
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.core import Dropout
-from laminax.layers.core.linear import require_positive
 from laminax.layers.initializers import GLOROT_UNIFORM, filled
 
 # Scores for what a query should not see. It falls back on each only if it has nothing better.
@@ -63,9 +63,9 @@ class SelfAttention(Layer):
         output_dropout: float = 0.0,
         name: str | None = None,
     ) -> None:
-        require_positive(self._kind, n_heads=n_heads, d_qk=d_qk, d_v=d_v)
+        require_counts(self._kind, n_heads=n_heads, d_qk=d_qk, d_v=d_v)
         if chunk_len is not None:
-            require_positive(self._kind, chunk_len=chunk_len)
+            require_counts(self._kind, chunk_len=chunk_len)
         if min(n_chunks_before, n_chunks_after) < 0:
             raise ConfigError(
                 f"{self._kind} cannot see {n_chunks_before} chunks before and {n_chunks_after} after."

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax import shapes
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
@@ -16,7 +17,6 @@ from laminax.layers.attention.positions import turned
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.core import Dropout
-from laminax.layers.core.linear import require_positive
 from laminax.layers.initializers import Initializer, RandomNormalInitializer
 
 _STANDARD_NORMAL = RandomNormalInitializer(1.0)
@@ -65,7 +65,7 @@ class SinCosPositionalEncoding(PositionReader):
         start_from_zero_one_in: int = 2,
         mode: str = "train",
     ) -> None:
-        require_positive("SinCosPositionalEncoding", start_from_zero_one_in=start_from_zero_one_in)
+        require_counts("SinCosPositionalEncoding", start_from_zero_one_in=start_from_zero_one_in)
         super().__init__()
         self._add_offset, self._one_in, self._mode = add_offset, start_from_zero_one_in, mode
         self.dropout = Dropout(dropout, dropout_broadcast_dims, mode) if dropout else None

@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers.attention import windows
 from laminax.layers.attention.chunked import SelfAttention
 from laminax.layers.attention.windows import Items
-from laminax.layers.core.linear import require_positive
 from laminax.layers.reversible import choices
 
 _MAX_FACTOR = 64  # Hashing scores each vector against each bucket, so many buckets come as a product.
@@ -63,7 +63,7 @@ class LSHSelfAttention(SelfAttention):
         bias: bool = False,
         name: str | None = None,
     ) -> None:
-        require_positive("LSHSelfAttention", chunk_len=chunk_len, n_hashes=n_hashes)
+        require_counts("LSHSelfAttention", chunk_len=chunk_len, n_hashes=n_hashes)
         factors = [n_buckets] if isinstance(n_buckets, int) else list(n_buckets or ())
         if any(factor < 2 or factor % 2 for factor in factors):
             raise ConfigError(f"n_buckets must be even and at least 2, or a list of such; got {n_buckets}.")

@@ -8,6 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from laminax import shapes
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers import precision
@@ -18,7 +19,7 @@ from laminax.layers.base import Fn, Layer
 from laminax.layers.combinators import Branch, Composite
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.core import Dense
-from laminax.layers.core.linear import JoinedDense, require_positive
+from laminax.layers.core.linear import JoinedDense
 from laminax.layers.initializers import RandomNormalInitializer
 
 
@@ -28,7 +29,7 @@ def position_codes(max_len: int) -> np.ndarray:
     >>> position_codes(4).tolist()
     [[-1.0, -1.0], [1.0, -1.0], [-1.0, 1.0], [1.0, 1.0]]
     """
-    require_positive("position_codes", max_len=max_len)
+    require_counts("position_codes", max_len=max_len)
     digits = np.arange(max_len)[:, None] >> np.arange(max(int(max_len - 1).bit_length(), 1)) & 1
     return (2 * digits - 1).astype(np.float32)
 
@@ -125,7 +126,7 @@ class PerformPositionOperations(Composite):
     """
 
     def __init__(self, positions: ArrayLike, n_heads: int = 1, name: str | None = None) -> None:
-        require_positive("PerformPositionOperations", n_heads=n_heads)
+        require_counts("PerformPositionOperations", n_heads=n_heads)
         codes = _as_table(positions)
         each = np.arange(len(codes))
         results = {

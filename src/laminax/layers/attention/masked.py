@@ -5,17 +5,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers.attention.kernel import attend, merge_heads, split_heads
 from laminax.layers.base import Fn, Layer
 from laminax.layers.combinators import Composite, Parallel
 from laminax.layers.core import Dense, Dropout
-from laminax.layers.core.linear import JoinedDense, require_positive
+from laminax.layers.core.linear import JoinedDense
 
 
 def head_width(d_feature: int, n_heads: int) -> int:
-    require_positive("Attention", d_feature=d_feature, n_heads=n_heads)
+    require_counts("Attention", d_feature=d_feature, n_heads=n_heads)
     if d_feature % n_heads:
         raise ConfigError(
             f"Attention needs heads that divide its width, got {n_heads} heads and width {d_feature}."

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
@@ -14,7 +15,7 @@ from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.core import Dropout
-from laminax.layers.core.linear import require_positive, stored_as
+from laminax.layers.core.linear import stored_as
 from laminax.layers.initializers import GLOROT_UNIFORM
 from laminax.shapes import ShapeDtype
 
@@ -71,7 +72,7 @@ class PositionalEncoding(Layer):
         mode: str = "train",
         name: str | None = None,
     ) -> None:
-        require_positive("PositionalEncoding", max_len=max_len)
+        require_counts("PositionalEncoding", max_len=max_len)
         super().__init__(name=name)
         self.max_len, self._d_feature, self._use_bfloat16, self._mode = max_len, d_feature, use_bfloat16, mode
         self._start_from_zero_prob, self._max_offset = start_from_zero_prob, max_offset_to_add

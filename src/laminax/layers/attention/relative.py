@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.layers.attention.chunked import SelfAttention
 from laminax.layers.attention.masked import head_width
 from laminax.layers.attention.windows import Items
 from laminax.layers.base import Layer
-from laminax.layers.core.linear import require_positive
 
 
 class _DistanceBias(Layer):
@@ -61,7 +61,7 @@ class RelativeAttention(SelfAttention):
         mode: str = "train",
         name: str | None = None,
     ) -> None:
-        require_positive("RelativeAttention", max_distance=max_distance)
+        require_counts("RelativeAttention", max_distance=max_distance)
         d_head = head_width(d_feature, n_heads)
         super().__init__(
             n_heads=n_heads,

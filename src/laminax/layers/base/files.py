@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
 from laminax import checkpoints, shapes
+from laminax.arguments import PathLike
 from laminax.checkpoints.locate import read_any
 from laminax.checkpoints.trax_files import TraxCheckpoint
 from laminax.errors import CheckpointError
@@ -35,7 +35,7 @@ def signature_in(checkpoint: checkpoints.Checkpoint) -> Tree:
     )
 
 
-def save(model: Layer, path: str | os.PathLike[str], weights_only: bool, input_signature: Tree) -> None:
+def save(model: Layer, path: PathLike, weights_only: bool, input_signature: Tree) -> None:
     weights, state = jax.device_get((model.named_weights(), {} if weights_only else model.named_state()))
     if not weights and any(layer._is_pending and layer.weight_names for layer, _ in tree.walk(model)):
         raise CheckpointError(f"{model.name} has no weights to save to {path}. Call its init first.")
@@ -46,9 +46,7 @@ def save(model: Layer, path: str | os.PathLike[str], weights_only: bool, input_s
     )
 
 
-def load_into(
-    model: Layer, path: str | os.PathLike[str], weights_only: bool, input_signature: Tree, partial: bool
-) -> None:
+def load_into(model: Layer, path: PathLike, weights_only: bool, input_signature: Tree, partial: bool) -> None:
     load_checkpoint(model, read_any(path), str(path), weights_only, input_signature, partial)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import random as python_random
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from laminax import shapes
+from laminax.arguments import PathLike
 from laminax.errors import LayerError
 from laminax.fastmath import random
 from laminax.layers.base import blame, caches, custom_gradient, files, frames, initialization, policy, tree
@@ -274,7 +274,7 @@ class Layer:
 
     def init_from_file(
         self,
-        file_name: str | os.PathLike[str],
+        file_name: PathLike,
         weights_only: bool = False,
         input_signature: Tree = None,
         *,
@@ -289,7 +289,7 @@ class Layer:
         return self.weights, self.state
 
     def save_to_file(
-        self, file_name: str | os.PathLike[str], weights_only: bool = False, input_signature: Tree = None
+        self, file_name: PathLike, weights_only: bool = False, input_signature: Tree = None
     ) -> None:
         """Writes the weights and state, by path, as one safetensors file."""
         files.save(self, file_name, weights_only, input_signature)

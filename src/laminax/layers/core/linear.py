@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.errors import ConfigError, LayerError
+from laminax.errors import LayerError
 from laminax.fastmath import random
 from laminax.layers import precision
 from laminax.layers.base import Layer, blame, id_checks
@@ -17,12 +18,6 @@ from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer
 from laminax.shapes import ShapeDtype
 
 _UNIT_LENGTH_ROWS = ScaledInitializer(-1, -2, 1.0, "fan_out", "uniform")
-
-
-def require_positive(layer: str, **sizes: Any) -> None:
-    for argument, size in sizes.items():
-        if not hasattr(size, "__index__") or size < 1:
-            raise ConfigError(f"{layer} needs a whole number of at least 1 as {argument}, got {size!r}.")
 
 
 def stored_as(weights: Any, use_bfloat16: bool) -> Any:
@@ -73,7 +68,7 @@ class Dense(Affine):
         use_bfloat16: bool = False,
         name: str | None = None,
     ) -> None:
-        require_positive("Dense", n_units=n_units)
+        require_counts("Dense", n_units=n_units)
         super().__init__(kernel_initializer, bias_initializer, use_bias, name or f"Dense_{n_units}")
         self._n_units, self._use_bfloat16 = n_units, use_bfloat16
 
@@ -137,7 +132,7 @@ class Embedding(Layer):
         kernel_initializer: Initializer = _UNIT_LENGTH_ROWS,
         name: str | None = None,
     ) -> None:
-        require_positive("Embedding", vocab_size=vocab_size, d_feature=d_feature)
+        require_counts("Embedding", vocab_size=vocab_size, d_feature=d_feature)
         super().__init__(name=name or f"Embedding_{vocab_size}_{d_feature}")
         self.vocab_size, self._d_feature = vocab_size, d_feature
         self._use_bfloat16, self._kernel_initializer = use_bfloat16, kernel_initializer

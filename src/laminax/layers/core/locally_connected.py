@@ -5,11 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
 from laminax.layers import precision
-from laminax.layers.core.linear import Affine, require_positive
+from laminax.layers.core.linear import Affine
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer
 from laminax.shapes import ShapeDtype
 
@@ -35,7 +36,7 @@ class LocallyConnected1d(Affine):
         padding: str = "VALID",
         name: str | None = None,
     ) -> None:
-        require_positive("LocallyConnected1d", filters=filters, kernel_size=kernel_size)
+        require_counts("LocallyConnected1d", filters=filters, kernel_size=kernel_size)
         if padding not in ("VALID", "SAME", "WRAP"):
             raise ConfigError(f'padding is "VALID", "SAME" or "WRAP", got "{padding}".')
         name = name or f"LocallyConnected1d_{filters}_{kernel_size}"

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.fastmath import random
 from laminax.layers import precision
 from laminax.layers.base import Fn, Layer, blame
-from laminax.layers.core.linear import require_positive
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer, RandomUniformInitializer
 from laminax.layers.recurrent.unrolling import Arrays
 from laminax.shapes import ShapeDtype
@@ -37,7 +37,7 @@ class GatedCell(Layer):
         bias_initializer: Initializer,
         name: str | None,
     ) -> None:
-        require_positive(self._kind, n_units=n_units)
+        require_counts(self._kind, n_units=n_units)
         super().__init__(n_in=2, n_out=2, name=name)
         self.n_units, self.d_state, self._forget_bias = n_units, n_units * self.n_state_parts, forget_bias
         self._kernel_initializer, self._bias_initializer = kernel_initializer, bias_initializer

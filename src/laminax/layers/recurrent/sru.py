@@ -5,12 +5,13 @@ import math
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
-from laminax.layers.core.linear import Affine, require_positive
+from laminax.layers.core.linear import Affine
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO
 from laminax.layers.recurrent.cells import require_sequences, zero_state
 from laminax.shapes import ShapeDtype
@@ -33,7 +34,7 @@ class SRU(Affine):
     def __init__(
         self, n_units: int, activation: Layer | None = None, mode: str = "train", name: str | None = None
     ) -> None:
-        require_positive("SRU", n_units=n_units)
+        require_counts("SRU", n_units=n_units)
         super().__init__(GLOROT_UNIFORM, NEARLY_ZERO, True, name or f"SRU_{n_units}")
         self._n_units, self._activation, self._mode = n_units, activation, mode
         self._sublayers_to_print = []

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from laminax import shapes
+from laminax.arguments import PathLike
 from laminax.checkpoints import atomic
 from laminax.checkpoints.arrays import Arrays, write_safetensors
 from laminax.checkpoints.failures import writing
@@ -24,9 +25,7 @@ from laminax.models.pretrained.tokenizer import BERTTokenizer, GPT2Tokenizer
 from laminax.trees import Tree
 
 
-def save_pretrained(
-    model: Layer, tokenizer: BERTTokenizer | GPT2Tokenizer, folder: str | os.PathLike[str]
-) -> None:
+def save_pretrained(model: Layer, tokenizer: BERTTokenizer | GPT2Tokenizer, folder: PathLike) -> None:
     """Writes a folder that `transformers` and `from_pretrained` load: weights, head, labels and tokenizer.
 
     The folder must be new or empty, and appears whole or not at all.
@@ -92,7 +91,7 @@ def _arrays(model: Pretrained) -> Arrays:
 
 def save_jax_export(
     model: Layer,
-    path: str | os.PathLike[str],
+    path: PathLike,
     input_signature: Tree = None,
     platforms: Sequence[str] | None = None,
 ) -> None:

@@ -2,10 +2,10 @@
 
 import inspect
 import logging
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
 from laminax.config import configurable
@@ -31,7 +31,7 @@ _BARE_CLASSES = ("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForN
 
 @configurable
 def from_pretrained(
-    name_or_path: str | os.PathLike[str],
+    name_or_path: PathLike,
     head: str | Head | None = None,
     *,
     labels: Sequence[str] | None = None,
@@ -76,7 +76,7 @@ def from_pretrained(
 
 
 @configurable
-def pretrained_tokenizer(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Any:
+def pretrained_tokenizer(name_or_path: PathLike, revision: str | None = None) -> Any:
     """The tokenizer that `from_pretrained` gives, without reading any weights."""
     source = sources.find(name_or_path, revision)
     family = _family_of(source)

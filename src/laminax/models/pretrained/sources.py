@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import hub_files, tensorflow_files
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.failures import reading
@@ -71,7 +72,7 @@ class Source:
                 _download(self.name, file, revision=self.folder.name)
 
 
-def find(name_or_path: str | os.PathLike[str], revision: str | None = None) -> Source:
+def find(name_or_path: PathLike, revision: str | None = None) -> Source:
     """A folder or a TensorFlow checkpoint on this machine if there is one, and otherwise a hub model."""
     name = os.fspath(name_or_path)
     path = Path(name).expanduser()

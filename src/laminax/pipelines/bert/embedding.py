@@ -5,10 +5,11 @@ from contextlib import suppress
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.data.output_files import replacing, writing
 from laminax.data.tables import open_table, table_format
 from laminax.errors import DataError
-from laminax.pipelines.bert.opening import PathLike, TextReader
+from laminax.pipelines.bert.opening import TextReader
 from laminax.pipelines.bert.packing import PackedRunner
 from laminax.pipelines.bert.texts import RowEncoder, require_pairs, windows
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from laminax import config
+from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable, parsing
 from laminax.data import Inputs
-from laminax.data.streams import check_count
 from laminax.data.tables.rows import listed
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.models.pretrained import BERTTokenizer, Pretrained
@@ -23,7 +23,7 @@ from laminax.pipelines.bert.batches import PackedBatches
 from laminax.pipelines.bert.entities import Scheme
 from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
-from laminax.pipelines.bert.opening import INPUTS_KEY, MODEL_KEY, PathLike, Record
+from laminax.pipelines.bert.opening import INPUTS_KEY, MODEL_KEY, Record
 from laminax.pipelines.bert.packing import PackedBERT, PackedRunner
 from laminax.pipelines.bert.predicting import tags_of
 from laminax.pipelines.bert.scores import Scores, score_classes, score_entities, score_numbers
@@ -109,7 +109,7 @@ def finetune(
         tokenizer=tokenizer,
     )
     n_steps = bindings.value(f"{KEY}.steps", epochs * len(batches))
-    check_count("train", "steps", n_steps)
+    require_counts("train", steps=n_steps)
     learning_rate = learning_rate or recipe.usual_learning_rate(description)
     logger.info("Training for %s steps, %s to an epoch.", f"{n_steps:,}", f"{len(batches):,}")
 
@@ -139,11 +139,11 @@ def _check_settings(
     held_out: Any,
     seed: Any,
 ) -> None:
-    check_count("finetune", "batch_size", batch_size)
-    check_count("finetune", "seed", seed, least=0)
+    require_counts("finetune", batch_size=batch_size)
+    require_counts("finetune", seed=seed, least=0)
     for name, count in {"epochs": epochs, "max_length": max_length}.items():
         if count is not None:
-            check_count("finetune", name, count)
+            require_counts("finetune", **{name: count})
     above_zero = {"held_out": held_out} | ({} if rate is None else {"learning_rate": rate})
     for name, share in (above_zero | {"warmup": warmup, "dropout": dropout or 0}).items():
         if not isinstance(share, int | float) or not 0 <= share < 1 or (name in above_zero and not share):

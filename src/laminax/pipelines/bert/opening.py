@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from laminax.arguments import PathLike
 from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable
 from laminax.errors import CheckpointError, ConfigError
@@ -17,7 +18,6 @@ from laminax.pipelines.bert.texts import Columns
 from laminax.supervised import runs
 from laminax.supervised.run_folder import RunFolder
 
-PathLike = str | os.PathLike[str]
 MODEL_KEY, INPUTS_KEY = f"{__name__}.fine_tuned_model", "laminax.pipelines.bert.batches.labelled_inputs"
 
 

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from laminax.arguments import PathLike
 from laminax.data.tables import open_table, table_format, write_table
 from laminax.errors import ConfigError
 from laminax.pipelines.bert.entities import Scheme, Word, words_in
 from laminax.pipelines.bert.labelled import TASKS
-from laminax.pipelines.bert.opening import PathLike, TextReader
+from laminax.pipelines.bert.opening import TextReader
 from laminax.pipelines.bert.packing import PackedRunner
 from laminax.pipelines.bert.texts import RowEncoder, require_pairs, windows
 

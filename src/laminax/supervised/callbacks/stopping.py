@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import check_count
 from laminax.supervised.callbacks.base import TrainingStepCallback, require_metric
 
 
@@ -21,7 +21,7 @@ class EarlyStopping(TrainingStepCallback):
         min_delta: float = 0.0,
         higher_is_better: bool = False,
     ) -> None:
-        check_count("EarlyStopping", "patience", patience)
+        require_counts("EarlyStopping", patience=patience)
         super().__init__(loop)
         self._metric, self._patience, self._min_delta = metric.removeprefix("metrics/"), patience, min_delta
         self._sign = -1 if higher_is_better else 1

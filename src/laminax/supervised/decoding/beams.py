@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Layer
 from laminax.supervised.decoding.choice import stepper_for
-from laminax.supervised.decoding.prompts import Prompts, end_id, require_count, rounded_up
+from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
 from laminax.supervised.decoding.steppers import Given, Stepper, require_numbers
 from laminax.supervised.decoding.traits import Traits
 from laminax.trees import Tree
@@ -50,8 +51,7 @@ def beam_search(
     row's end. The other arguments are `autoregressive_sample`'s.
     """
     n_best = n_beams if n_best is None else n_best
-    for setting, value in {"n_beams": n_beams, "n_best": n_best, "max_length": max_length}.items():
-        require_count(setting, value)
+    require_counts("beam_search", n_beams=n_beams, n_best=n_best, max_length=max_length)
     if n_best > n_beams:
         raise ConfigError(f"n_best can be at most n_beams, got {n_best} and {n_beams}.")
     if not isinstance(length_penalty, numbers.Real) or not math.isfinite(length_penalty):

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.errors import ConfigError
 from laminax.fastmath import random
-from laminax.supervised.decoding.prompts import require_count
 
 _NO_TOP_K = 2**31 - 1
 
@@ -34,10 +34,10 @@ class Sampler(NamedTuple):
         if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
             raise ConfigError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
         if top_k is not None:
-            require_count("top_k", top_k)
+            require_counts("Decoding", top_k=top_k)
         if seed is None:
             seed = np.random.randint(2**31 - 1)  # So `np.random.seed` repeats a program, as with Trax.
-        require_count("seed", seed, least=0)
+        require_counts("Decoding", seed=seed, least=0)
         key = np.random.SeedSequence(int(seed)).generate_state(2)
         most = np.int32(min(top_k or _NO_TOP_K, _NO_TOP_K))
         return jax.device_put(cls(np.float32(temperature), most, np.float32(top_p or 1), key))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.errors import ConfigError, DataError
 from laminax.supervised.decoding.traits import Traits
 
@@ -15,11 +16,6 @@ _SMALLEST_SIZE = 16
 def rounded_up(length: int, limit: int) -> int:
     """The next power of two, within `limit`. Each size is compiled once, so there should be few."""
     return min(max(_SMALLEST_SIZE, 1 << (int(length) - 1).bit_length()), limit)
-
-
-def require_count(setting: str, value: Any, least: int = 1) -> None:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ConfigError(f"{setting} must be a whole number of at least {least}, got {value!r}.")
 
 
 def end_id(eos_id: int | None) -> np.int32:
@@ -40,8 +36,8 @@ class Prompts:
 
     @classmethod
     def checked(cls, traits: Traits, inputs: Any, batch_size: int, start_id: int) -> Self:
-        require_count("batch_size", batch_size)
-        require_count("start_id", start_id, least=0)
+        require_counts("Decoding", batch_size=batch_size)
+        require_counts("Decoding", start_id=start_id, least=0)
         _require_ids(np.array([start_id]), traits.target_vocab_size, "start_id")
         if inputs is None and traits.has_source:
             raise ConfigError("This model takes a source, so decoding needs inputs.")

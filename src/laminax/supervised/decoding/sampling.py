@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.layers import Layer
 from laminax.supervised.decoding.choice import stepper_for
 from laminax.supervised.decoding.draws import Sampler
-from laminax.supervised.decoding.prompts import Prompts, end_id, require_count, rounded_up
+from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
 from laminax.supervised.decoding.steppers import FullPasses, Given, Stepper, require_numbers
 from laminax.supervised.decoding.traits import UNLIMITED, Traits
 from laminax.trees import Tree
@@ -51,7 +52,7 @@ def autoregressive_sample(
     accepted from programs written for Trax; decoding is always compiled.
     """
     sampler = Sampler.checked(temperature, top_k, top_p, seed)
-    require_count("max_length", max_length, least=0)
+    require_counts("Decoding", max_length=max_length, least=0)
     prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
     prompts.require_room(max_length)
     job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(eos_id), eval_min_length)
@@ -88,11 +89,11 @@ def autoregressive_sample_stream(
     sampler = Sampler.checked(temperature, top_k, top_p, seed)
     prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
     if max_length is not None:
-        require_count("max_length", max_length, least=0)
+        require_counts("Decoding", max_length=max_length, least=0)
     if window is None:
         prompts.require_room(1 if max_length is None else max_length)
     else:
-        require_count("window", window, least=2)
+        require_counts("Decoding", window=window, least=2)
         window = min(window, prompts.traits.n_positions)
     job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(None), eval_min_length, window)
     return (chunk[:, 0] for chunk in job.chunks(prompts, UNLIMITED if max_length is None else max_length, 1))
