@@ -4,29 +4,36 @@ Run it as `python -m tests.checkpoints.fuzz FOLDER ROUNDS [tensorflow]`. It fail
 or a CheckpointError, and on a changed result from a format that has checksums.
 """
 
-import faulthandler
 import gzip
 import json
 import pickle
 import random
 import re
-import resource
 import sys
+import zipfile
+import zlib
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
 
-from laminax.checkpoints import Checkpoint, load_file, read_checkpoint, save_file, write_checkpoint
-from laminax.checkpoints.hub_files import read_hub_weights
-from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
-from laminax.checkpoints.torch_files import read_torch_file
-from laminax.checkpoints.trax_files import read_trax_checkpoint
+from laminax.checkpoints import (
+    Checkpoint,
+    CheckpointStore,
+    load_file,
+    read_checkpoint,
+    read_hub_weights,
+    read_tensorflow_checkpoint,
+    read_torch_checkpoint,
+    read_trax_checkpoint,
+    save_file,
+    write_checkpoint,
+)
 from laminax.errors import CheckpointError
-from tests.checkpoints.samples import dumps, npy_records, shape_dtype, tensor, torch_legacy, torch_zip
+from tests.checkpoints.samples import Call, dumps, npy_records, shape_dtype, tensor, torch_legacy, torch_zip
+from tests.fuzzing import assert_refused, cap_memory, gzip_bomb, outcome, zip_of
 
-SECONDS_PER_FILE, SPARE_MEMORY = 20, 2**30
 HUGE = [b"\xff" * 4, b"\xff\xff\xff\x7f", (2**40).to_bytes(8, "little"), b"\xff" * 7 + b"\x7f"]
 DOUBLING_TUPLE = b")" + b"q\x00h\x00\x86" * 60
 HOSTILE_PICKLES = [
@@ -64,14 +71,20 @@ def mutate(data, rng):
 
 
 def attempt(path, data, read):
-    path.write_bytes(data)
-    faulthandler.dump_traceback_later(SECONDS_PER_FILE, exit=True)
+    found = outcome(path, data, read)
+    assert isinstance(found, CheckpointError) or not isinstance(found, Exception), found
+    return None if isinstance(found, CheckpointError) else repr(found)
+
+
+def signed(text):
+    """A manifest with the right checksum, if it is still an object."""
     try:
-        return repr(read())
-    except CheckpointError:
-        return None
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+        fields = json.loads(text)
+        fields.pop("checksum", None)
+    except (ValueError, AttributeError, TypeError):
+        return text
+    compact = partial(json.dumps, separators=(",", ":"))
+    return compact(fields | {"checksum": zlib.crc32(compact(fields).encode())}).encode()
 
 
 def fuzz(rounds, path, read, data=None, wrap=bytes, checksummed=False):
@@ -85,10 +98,32 @@ def fuzz(rounds, path, read, data=None, wrap=bytes, checksummed=False):
     print(f"{path.name}: {results.count(None)} of {rounds} refused", flush=True)
 
 
-def cap_memory():
-    if sys.platform == "linux":
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + SPARE_MEMORY,) * 2)
+def newest_and_best(run):
+    return CheckpointStore(run).best_step(), CheckpointStore(run).latest()
+
+
+def refuse_bombs(folder):
+    trax = partial(read_trax_checkpoint, path := folder / "model.pkl.gz")
+    array = np.zeros(2**18, ">f4")
+    assert_refused(path, gzip_bomb(b"\x80\x04\x8e" + HUGE[2], b"\0"), trax, "unpacks to")
+    assert_refused(path, gzip.compress(b"\x80\x04" + b"N" * 10**6), trax, "unpacks to")
+    assert_refused(path, gzip.compress(dumps({"flat_weights": [array] * 5000})), trax, "unpacks to")
+    pairs = [(str(n), n) for n in range(10_000)]
+    copies = [Call("collections.OrderedDict", pairs) for _ in range(10_000)]
+    assert_refused(path, gzip.compress(dumps(copies)), trax, "no flat_weights")
+    path.write_bytes(gzip.compress(pickle.dumps({"flat_weights": 2})))
+    sidecar = gzip_bomb(b"", npy_records(array[:50_000].view("f4")))
+    assert_refused(folder / "model.weights.npy.gz", sidecar, trax, "unpacks to")
+
+    torch = partial(read_torch_checkpoint, path := folder / "torch.bin")
+    members = {"m/data.pkl": dumps({"a": tensor(0, (1,), (1,), stored=2**23)}, 2), "m/data/0": bytes(2**25)}
+    assert_refused(path, zip_of(members, zipfile.ZIP_DEFLATED), torch, "unpacks to")
+    assert_refused(path, zip_of(members | {"m/data/0": b""}, zipfile.ZIP_BZIP2), torch, "other than deflate")
+
+    for shape in [[2**40], [0, 2**63], [2**32, 2**32]]:
+        header = json.dumps({"a": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+        content = len(header).to_bytes(8, "little") + header
+        assert_refused(folder / "model.safetensors", content, partial(read_hub_weights, folder), "is damaged")
 
 
 def fuzz_own_readers(folder, rounds):
@@ -99,6 +134,10 @@ def fuzz_own_readers(folder, rounds):
     write_checkpoint(folder / "ours", checkpoint)
     for path in sorted((folder / "ours").iterdir()):
         run(path, partial(read_checkpoint, path.parent), checksummed=True)
+    store = CheckpointStore(folder, lowest="loss")
+    store.save(checkpoint)
+    store.wait()
+    run(store.folder(5) / "checkpoint.json", partial(newest_and_best, folder), wrap=signed)
     save_file(path := folder / "single", checkpoint)
     run(path, partial(load_file, path), checksummed=True)
 
@@ -114,7 +153,7 @@ def fuzz_own_readers(folder, rounds):
     pickled.write_bytes(gzip.compress(pickle.dumps({"flat_weights": 2})))
     run(folder / "model.weights.npy.gz", trax, npy_records(*weights.values()), gzip.compress)
 
-    torch = partial(read_torch_file, path := folder / "torch.bin")
+    torch = partial(read_torch_checkpoint, path := folder / "torch.bin")
     state_dict = dumps({"a": tensor(0, (3, 2), (1, 3)), "b": tensor(1, (2,), (2,))}, 2)
     run(path, torch, torch_zip(state_dict), checksummed=True)
     run(path, torch, state_dict, torch_zip)
@@ -125,6 +164,7 @@ def fuzz_own_readers(folder, rounds):
     index = json.dumps({"weight_map": dict.fromkeys(weights, "shard")}).encode()
     run(folder / "model.safetensors.index.json", partial(read_hub_weights, folder), index)
     run(folder / "shard", partial(read_hub_weights, folder))
+    refuse_bombs(folder)
 
 
 def fuzz_tensorflow(folder, rounds):

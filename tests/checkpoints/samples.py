@@ -5,11 +5,12 @@ import io
 import pickle
 import sys
 import types
-import zipfile
 from collections import OrderedDict
 from unittest import mock
 
 import numpy as np
+
+from tests.fuzzing import zip_of
 
 
 class Call:
@@ -79,11 +80,7 @@ def tensor(offset, shape, strides, stored=6):
 
 
 def torch_zip(pickled):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, data in [("data.pkl", pickled), ("byteorder", b"little"), ("data/0", SIX_FLOATS)]:
-            archive.writestr(zipfile.ZipInfo(f"model/{name}"), data)
-    return file.getvalue()
+    return zip_of({"model/data.pkl": pickled, "model/byteorder": b"little", "model/data/0": SIX_FLOATS})
 
 
 def torch_legacy(pickled):

@@ -183,6 +183,33 @@ def test_a_newer_format_is_named_and_is_not_damage(tmp_path, write, read, monkey
     assert caught.type is CheckpointError
 
 
+@pytest.mark.parametrize(
+    ("field", "error", "message"),
+    [
+        ({"format_version": 2, "step": "spelt anew"}, CheckpointError, "Upgrade laminax"),
+        ({"format_version": "1"}, DamagedCheckpointError, "'1' is not a format version"),
+        ({"format_version": 0}, DamagedCheckpointError, "0 is not a format version"),
+        ({"step": "1"}, DamagedCheckpointError, '"step" is malformed'),
+        ({"metrics": {"loss": "low"}}, DamagedCheckpointError, '"metrics" is malformed'),
+        ({"best_by": ["loss"]}, DamagedCheckpointError, '"best_by" is malformed'),
+    ],
+)
+def test_a_right_checksum_does_not_excuse_a_wrong_field(tmp_path, field, error, message):
+    fields = {"format_version": 1, "step": 1, "metrics": {}} | field
+    checksum = zlib.crc32(json.dumps(fields, separators=(",", ":")).encode())
+    (tmp_path / "checkpoint.json").write_text(json.dumps(fields | {"checksum": checksum}))
+    with pytest.raises(CheckpointError, match=message) as caught:
+        read_checkpoint(tmp_path)
+    assert caught.type is error
+
+
+@both_forms
+def test_a_tilde_is_the_home_folder(tmp_path, write, read, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write("~/c", small(4))
+    assert (read("~/c").step, os.listdir(tmp_path)) == (4, ["c"])
+
+
 @both_forms
 @pytest.mark.parametrize("code", [errno.EACCES, errno.EIO, errno.EMFILE])
 def test_a_failure_of_the_system_is_not_damage(tmp_path, write, read, code, monkeypatch):

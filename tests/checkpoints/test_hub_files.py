@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from laminax.checkpoints.hub_files import read_hub_weights
+from laminax.checkpoints import read_hub_weights
 from laminax.errors import CheckpointError
 from tests.checkpoints.samples import dumps, tensor, torch_zip
 

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from laminax.checkpoints.tensorflow_files import list_tensorflow_variables, read_tensorflow_checkpoint
+from laminax.checkpoints import list_tensorflow_variables, read_tensorflow_checkpoint
 from laminax.errors import CheckpointError, MissingExtraError
 
 
@@ -45,6 +45,15 @@ def test_variables_come_back_as_saved(tmp_path):
     assert list(read_tensorflow_checkpoint(f"{prefix}.index", [w])) == [w]
     with pytest.raises(CheckpointError, match='no variable "absent"'):
         read_tensorflow_checkpoint(prefix, ["absent"])
+
+
+@pytest.mark.peers
+def test_a_path_is_not_taken_for_a_pattern(tmp_path):
+    import tensorflow as tf
+
+    tf.train.Checkpoint(w=tf.Variable(2.0)).write(str(tmp_path / "plain" / "model"))
+    folder = (tmp_path / "plain").rename(tmp_path / "bert [copy]")
+    assert [array.item() for array in read_tensorflow_checkpoint(folder).values()] == [2]
 
 
 @pytest.mark.peers

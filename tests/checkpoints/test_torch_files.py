@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from laminax.checkpoints.torch_files import read_torch_file
+from laminax.checkpoints import read_torch_checkpoint
 from laminax.errors import CheckpointError
 from tests.checkpoints.samples import Call, dumps, tensor, torch_legacy, torch_zip
 
@@ -10,7 +10,7 @@ from tests.checkpoints.samples import Call, dumps, tensor, torch_legacy, torch_z
 def read(request, tmp_path):
     def read(saved):
         (tmp_path / "model.bin").write_bytes(request.param(dumps(saved, 2)))
-        return read_torch_file(tmp_path / "model.bin")
+        return read_torch_checkpoint(tmp_path / "model.bin")
 
     return read
 
@@ -54,7 +54,7 @@ def test_files_read_as_torch_reads_them(tmp_path, zipped, protocol):
     for name in ["float16", "bfloat16", "float64", "bool", "uint8", "int8", "int16", "int32", "complex64"]:
         saved[name] = base.to(getattr(torch, name)).T[1:]
     torch.save(saved, tmp_path / "m.bin", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped)
-    arrays = read_torch_file(tmp_path / "m.bin")
+    arrays = read_torch_checkpoint(tmp_path / "m.bin")
     assert list(arrays) == list(saved)
     for name, expected in saved.items():
         assert (f"torch.{arrays[name].dtype}", arrays[name].shape) == (str(expected.dtype), expected.shape)
@@ -72,4 +72,4 @@ def test_a_whole_module_and_a_lazy_conjugate_are_refused(tmp_path):
     ]:
         torch.save(saved, tmp_path / "m.bin")
         with pytest.raises(CheckpointError, match=message):
-            read_torch_file(tmp_path / "m.bin")
+            read_torch_checkpoint(tmp_path / "m.bin")

@@ -32,7 +32,7 @@ def test_wide_values_are_big_endian(tmp_path):
         (b"label,pixel", "not an IDX file"),
         (idx(8, (2, 2), b"")[:9], "not an IDX file"),
         (idx(8, (2, 2), b"123"), "needs 4 bytes, and it has 3"),
-        (gzip.compress(idx(8, (2,), b"12"), mtime=0)[:-6], "Cannot read"),
+        (gzip.compress(idx(8, (2,), b"12"), mtime=0)[:-6], "damaged gzip"),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, content, complaint):

@@ -1,4 +1,5 @@
 import gc
+import http
 import itertools
 import json
 import threading
@@ -39,7 +40,7 @@ def random_pipeline(seed):
         return data.Parallel([source(), source()], [pick(1, 2), pick(1, 5)], False, pick(0, 1), pick(0, 1))
 
     stages = [
-        lambda: data.Shuffle(pick(1, 6), seed),
+        lambda: data.Shuffle(pick(1, 6), seed=seed),
         lambda: data.Prefetch(pick(1, 3)),
         lambda: [data.TruncateToLength({0: 7}), data.AppendValue({1: [1]})],
         lambda: data.Serial(batching(), data.UnBatch()),
@@ -77,10 +78,33 @@ def test_a_plain_generator_upstream_gives_no_state():
     assert stream.get_state() is None
 
 
-def test_a_queue_that_no_checkpoint_could_hold_gives_no_state():
-    stream = data.Serial(data.Examples([b"a", b"b"]), data.Shuffle())()
+@pytest.mark.parametrize("example", [b"a", http.HTTPStatus.OK, np.ma.array([1])])
+def test_a_queue_that_no_checkpoint_could_hold_gives_no_state(example):
+    stream = data.Serial(data.Examples([example] * 2), data.Shuffle())()
     next(stream)
     assert stream.get_state() is None
+
+
+def test_a_position_of_format_1_resumes():
+    def stage(name, *upstreams, **saved):
+        return {"stage": name, "upstreams": list(upstreams), **saved}
+
+    rows = data.Examples([([n],) for n in range(1, 9)])
+    stream = data.Serial(
+        data.Parallel([rows]),
+        data.FilterByLength(1),
+        data.Log(100),
+        data.Shuffle(1),
+        data.BucketByLength([1], [2]),
+        data.UnBatch(),
+        data.Batch(4),
+    )()
+    state = stage("Interleaved", stage("Indexed", position=6), left=[[1], [0], [False]], next=0)
+    state = stage("Mapped", stage("Zipped", stage("Indexed", position=6), stage("Filtered", state)))
+    state = stage("Shuffled", state, queue=[([30],)], rng=np.random.default_rng(0).bit_generator.state)
+    state = stage("Unbatched", stage("Bucketed", state, buckets=[[([20],)]]), rows=[([10],)])
+    stream.set_state(stage("Batched", state))
+    assert next(stream)[0].tolist() == [[10], [20], [30], [7]]
 
 
 def test_the_state_of_another_pipeline_is_refused():

@@ -86,7 +86,9 @@ def test_tokenizing_in_chunks_gives_the_ids_of_the_whole_text(write, monkeypatch
     tokenizer = data.train_bpe([TEXT], 330)
     ids = tokenizer.encode(TEXT)
     n_held_out = len(ids) // 10
-    inputs = data.text_inputs(write(TEXT.encode()), len(ids) - n_held_out, 1, tokenizer=tokenizer)
+    inputs = data.text_inputs(
+        write(TEXT.encode()), context=len(ids) - n_held_out, batch_size=1, tokenizer=tokenizer
+    )
     assert first_batches(inputs)[0][0] + held_out(inputs) == ids
     assert inputs.tokenizer is tokenizer
 

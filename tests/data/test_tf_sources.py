@@ -1,4 +1,5 @@
 import itertools
+import shutil
 
 import pytest
 
@@ -54,6 +55,15 @@ def test_tfds_resumes_in_a_later_epoch(data_dir):
 
 
 @pytest.mark.peers
+@pytest.mark.parametrize("name", ["dataset_info.json", "numbers-train.tfrecord-00000-of-00001"])
+def test_a_damaged_data_set_is_refused(data_dir, tmp_path, name):
+    shutil.copytree(data_dir, tmp_path / "copy")
+    (tmp_path / "copy/numbers/1.0.0" / name).write_bytes(b"not what it was, but long enough")
+    with pytest.raises(DataError, match=r"Cannot read|cannot give example 0"):
+        labels(tmp_path / "copy")
+
+
+@pytest.mark.peers
 def test_a_tf_data_set_feeds_a_pipeline():
     import tensorflow as tf
 
@@ -63,5 +73,8 @@ def test_a_tf_data_set_feeds_a_pipeline():
 
 
 def test_a_data_set_that_is_not_prepared_is_named(tmp_path):
+    for name in [".config/metadata.json", "1.0.0.incompleteA1B2/dataset_info.json"]:
+        (tmp_path / "absent" / name).parent.mkdir(parents=True)
+        (tmp_path / "absent" / name).write_text("{}")
     with pytest.raises(DataError, match="holds no prepared data set absent"):
         data.TFDS("absent", tmp_path)

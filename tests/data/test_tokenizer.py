@@ -90,6 +90,34 @@ def test_a_bad_file_is_refused_by_name(tmp_path, content):
         data.Tokenizer.from_folder(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model": {"type": "WordLevel", "vocab": {"a": 2**21}, "unk_token": "a"}}, "an id of 2097152"),
+        ({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAEAAAAA"}}, "cut short"),
+        ({"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "?"}}, "cannot encode 'b'"),
+        ({"decoder": {"type": "Strip", "content": "a", "start": 5, "stop": 5}}, "cannot decode"),
+    ],
+)
+def test_what_would_crash_the_library_is_refused(change, message):
+    model = {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}
+    with pytest.raises(DataError, match=message):
+        tokenizer = data.Tokenizer(json.dumps({"version": "1.0", "model": model} | change))
+        tokenizer.decode(tokenizer.encode("b"))
+
+
+def test_dropout_is_switched_off(bpe):
+    definition = json.loads(bpe.definition)
+    definition["model"]["dropout"] = 1.0
+    assert data.Tokenizer(json.dumps(definition)).encode("the") == [bpe.token_id("the")]
+
+
+def test_half_an_emoji_is_refused(bpe):
+    for tokenizer in (bpe, data.ByteTokenizer()):
+        with pytest.raises(DataError, match=r"cannot encode 'a\\ud83d'"):
+            tokenizer.encode("a\ud83d")
+
+
 def test_impossible_requests_are_refused(bpe):
     with pytest.raises(DataError, match=r"id 280 .* 0 to 279"):
         bpe.decode([280])

@@ -66,6 +66,12 @@ def test_a_vocabulary_saved_on_windows_reads_as_the_clean_one(tmp_path):
     assert next(data.tokenize(["café"], vocab_file=tmp_path / "v")).tolist() == [10, 19, 11, 37]
 
 
+def test_a_huge_piece_neither_slows_encoding_nor_breaks_decoding(tmp_path):
+    (tmp_path / "v").write_text(f"'a'\n'_'\n'\\{'9' * 10**6};'\n")
+    assert next(data.tokenize(["a" * 5000], vocab_file=tmp_path / "v")).tolist() == [0] * 5000 + [1]
+    assert data.detokenize([2], vocab_file=tmp_path / "v") == "\ufffd"
+
+
 def test_bad_vocabularies_and_input_are_refused(files):
     for options, error, message in [
         ({}, ConfigError, "needs a local vocab_file"),

@@ -81,7 +81,23 @@ def parse_manifest(text: str | bytes, source: Path) -> Manifest:
         )
     if manifest.pop("checksum", None) != zlib.crc32(_compact(manifest).encode()):
         raise ValueError("its description does not match its checksum")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"{version!r:.40} is not a format version")
+    _check_fields(manifest)
     return manifest
+
+
+def _check_fields(manifest: Manifest) -> None:
+    """The checksum shows only that the file is as it was written, and another program may have written it."""
+    metrics, best_by = nested.decode(manifest["metrics"], {}), manifest.get("best_by", {})
+    sound = {
+        "step": type(manifest["step"]) is int and manifest["step"] >= 0,
+        "metrics": type(metrics) is dict and all(type(value) in (int, float) for value in metrics.values()),
+        "best_by": type(best_by) is dict and all(type(name) is str for name in best_by.values()),
+    }
+    for key, is_sound in sound.items():
+        if not is_sound:
+            raise ValueError(f'its "{key}" is malformed')
 
 
 def read_verified(file: Any, checksums: Mapping[str, int], prefix: str = "") -> Arrays:

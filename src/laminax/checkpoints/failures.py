@@ -1,10 +1,11 @@
 """Tells a file that is damaged from one that merely cannot be reached at the moment."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from laminax.arguments import PathLike
 from laminax.errors import CheckpointError, LaminaxError
+from laminax.files import MAX_EXPANSION, failing_as, is_panic, reason
 
 
 class DamagedCheckpointError(CheckpointError):
@@ -20,22 +21,18 @@ def reading(path: PathLike) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise CheckpointError(f"Cannot read {path}: out of memory.") from error
-    except Exception as error:
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_panic(error)):
+            raise
         # gzip reports bad bytes as an OSError with no number; safetensors puts the number in the text.
         if isinstance(error, OSError) and (error.errno or "os error" in str(error)):
-            raise CheckpointError(f"Cannot read {path}: {_reason(error)}.") from error
-        raise DamagedCheckpointError(f"{path} is damaged: {_reason(error)}.") from error
+            raise CheckpointError(f"Cannot read {path}: {reason(error)}.") from error
+        raise DamagedCheckpointError(f"{path} is damaged: {reason(error)}.") from error
 
 
-@contextmanager
-def writing(path: PathLike) -> Iterator[None]:
+def writing(path: PathLike) -> AbstractContextManager[None]:
     """Turns any failure into a CheckpointError that names what was being written."""
-    try:
-        yield
-    except LaminaxError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"Cannot write {path}: {_reason(error)}.") from error
+    return failing_as(CheckpointError, f"Cannot write {path}")
 
 
 def missing_shards(index: PathLike, names: list[str]) -> CheckpointError:
@@ -46,7 +43,9 @@ def missing_shards(index: PathLike, names: list[str]) -> CheckpointError:
     )
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, KeyError):
-        return f"it lacks {error}"[:300]
-    return (getattr(error, "strerror", None) or str(error) or type(error).__name__)[:300].rstrip(".")
+def too_large(path: PathLike) -> CheckpointError:
+    """The error for a small file that would fill the memory, or take hours to read."""
+    return CheckpointError(
+        f"{path} unpacks to far more than weights do: over {MAX_EXPANSION} times its size, or a great many"
+        " objects. If it is sound, save it again with no compression."
+    )

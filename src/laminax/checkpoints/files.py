@@ -32,7 +32,7 @@ def write_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> None:
     ...     read_checkpoint(folder).extras
     {'seen': (1, 2)}
     """
-    write_packed(Path(folder).resolve(), pack(checkpoint))
+    write_packed(Path(folder).expanduser().resolve(), pack(checkpoint))
 
 
 def write_packed(folder: Path, packed: Packed) -> None:
@@ -54,18 +54,19 @@ def write_packed(folder: Path, packed: Packed) -> None:
             atomic.install(scratch, folder)
 
 
-def read_checkpoint(folder: PathLike, weights_only: bool = False) -> Checkpoint:
+def read_checkpoint(folder: PathLike, *, weights_only: bool = False) -> Checkpoint:
     """Reads and verifies a checkpoint folder. `weights_only` leaves `state` and `extras` unread and empty.
 
     Only bytes that are wrong or missing raise `DamagedCheckpointError`. A newer format, or a failure of the
     system such as a refused permission, raises a plain `CheckpointError`.
     """
+    folder = Path(folder).expanduser()
     while True:
-        before = identity(Path(folder))
+        before = identity(folder)
         try:
-            return _read_folder(atomic.locate(Path(folder)), weights_only)
+            return _read_folder(atomic.locate(folder), weights_only)
         except CheckpointError:
-            if identity(Path(folder)) == before:  # Otherwise a live run replaced or pruned it meanwhile.
+            if identity(folder) == before:  # Otherwise a live run replaced or pruned it meanwhile.
                 raise
 
 
@@ -97,7 +98,7 @@ def save_file(path: PathLike, checkpoint: Checkpoint) -> None:
     ...     load_file(f"{folder}/model.safetensors").weights
     {'bias': array([1., 1.])}
     """
-    packed, target = pack(checkpoint), Path(path).resolve()
+    packed, target = pack(checkpoint), Path(path).expanduser().resolve()
     arrays = packed.weights | {STATE_PREFIX + name: array for name, array in packed.state.items()}
     with writing(path), atomic.scratch_folder(target) as scratch:
         write_safetensors(scratch / WEIGHTS, arrays, {_METADATA_KEY: packed.manifest_text()})
@@ -105,16 +106,17 @@ def save_file(path: PathLike, checkpoint: Checkpoint) -> None:
         atomic.sync_folder(target.parent)
 
 
-def load_file(path: PathLike, weights_only: bool = False) -> Checkpoint:
+def load_file(path: PathLike, *, weights_only: bool = False) -> Checkpoint:
     """Reads and verifies what `save_file` wrote. It fails as `read_checkpoint` does."""
-    with open_safetensors(Path(path)) as file:
+    path = Path(path).expanduser()
+    with open_safetensors(path) as file:
         text = (file.metadata() or {}).get(_METADATA_KEY)
         if text is None:
             raise CheckpointError(
                 f"{path} is a safetensors file, but not one that laminax saved by itself. If it is part of"
                 " a checkpoint or of a pretrained model, give the folder that holds it."
             )
-        manifest = parse_manifest(text, Path(path))
+        manifest = parse_manifest(text, path)
         weights = read_verified(file, manifest["checksums"]["weights"])
         state = None if weights_only else read_verified(file, manifest["checksums"]["state"], STATE_PREFIX)
         return unpack(manifest, weights, state)

@@ -9,20 +9,18 @@ from typing import Any
 from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays, read_safetensors
 from laminax.checkpoints.failures import missing_shards, reading
-from laminax.checkpoints.torch_files import read_torch_file
+from laminax.checkpoints.torch_files import read_torch_checkpoint
 from laminax.errors import CheckpointError
-
-__all__ = ["read_hub_weights"]
 
 _READERS: dict[str, Callable[[Path], Arrays]] = {
     "model.safetensors": read_safetensors,
-    "pytorch_model.bin": read_torch_file,
+    "pytorch_model.bin": read_torch_checkpoint,
 }
 
 
 def read_hub_weights(folder: PathLike) -> Arrays:
     """Every tensor of `model.safetensors`, or else of `pytorch_model.bin`. Either may be sharded."""
-    folder = Path(folder)
+    folder = Path(folder).expanduser()
     with reading(folder):
         present = {path.name for path in folder.iterdir()}
         for name, read in _READERS.items():

@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from laminax.checkpoints.failures import too_large
 from laminax.errors import CheckpointError
+from laminax.files import unpacking_limit
 
 _LITERALS = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "BINFLOAT"),
     *("SHORT_BINUNICODE", "BINUNICODE", "BINUNICODE8", "SHORT_BINSTRING", "BINSTRING"),
     *("SHORT_BINBYTES", "BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
+# An instruction takes a thousand times longer than a byte of weights does, so they have their own limit.
+_FREE_INSTRUCTIONS, _INSTRUCTIONS_PER_BYTE = 200_000, 20
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _CONTAINERS: dict[str, Any] = {
     "builtins.list": lambda: [],
     "builtins.dict": lambda: {},
-    "collections.OrderedDict": lambda pairs=(): {_key(key): value for key, value in pairs},
+    "collections.OrderedDict": lambda pairs=None: _from_pairs(pairs or []),
     "collections.defaultdict": lambda factory=None: {},
 }
 
@@ -55,9 +59,12 @@ def load(
             raise refusal(source, ascii(f"{module}.{name}"[:200])[1:-1])
         return allowed[f"{module}.{name}"]
 
-    stream: Any = _Cautious(file)
+    stream: Any = CappedFile(file, source)
+    n_left = _FREE_INSTRUCTIONS + _INSTRUCTIONS_PER_BYTE * source.stat().st_size
     argument: Any
     for opcode, argument, _ in pickletools.genops(stream):
+        if (n_left := n_left - 1) < 0:
+            raise too_large(source)
         match name := opcode.name:
             case _ if name in _LITERALS:
                 stack.append(argument)
@@ -132,6 +139,13 @@ def _pop(stack: list[Any], count: int) -> tuple[Any, ...]:
     return tuple([stack.pop() for _ in range(count)][::-1])
 
 
+def _from_pairs(pairs: Any) -> dict[Any, Any]:
+    """Uses the list up, since a short pickle could have a long one copied again and again."""
+    made = {_key(key): value for key, value in pairs}
+    list.clear(pairs)
+    return made
+
+
 def _key(key: Any) -> Any:
     """Hashing a nested tuple can overflow the C stack, and huge integers can be made to collide."""
     if isinstance(key, str | bytes | float | None) or (isinstance(key, int) and abs(key) < 2**63):
@@ -139,18 +153,20 @@ def _key(key: Any) -> Any:
     raise ValueError(f"its pickle has a {type(key).__name__} as a key")
 
 
-@dataclass
-class _Cautious:
-    """A file that takes memory for the bytes that are there, whatever length is asked for."""
+class CappedFile:
+    """Takes memory only for the bytes that are there, and for no more than `source` may unpack to."""
 
-    file: io.BufferedIOBase
+    def __init__(self, file: io.BufferedIOBase, source: Path) -> None:
+        self._file, self._source, self._n_left = file, source, unpacking_limit(source)
 
     def read(self, count: int) -> bytes:
         pieces = []
-        while count > 0 and (piece := self.file.read(min(count, 2**24))):
+        while count > 0 and (piece := self._file.read(min(count, 2**24))):
+            if len(piece) > self._n_left:
+                raise too_large(self._source)
             pieces.append(piece)
-            count -= len(piece)
+            count, self._n_left = count - len(piece), self._n_left - len(piece)
         return b"".join(pieces)
 
     def readline(self) -> bytes:
-        return self.file.readline(1024)
+        return self._file.readline(1024)

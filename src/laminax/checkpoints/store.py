@@ -50,11 +50,11 @@ class CheckpointStore:
     """
 
     def __init__(
-        self, run_dir: PathLike, keep: int = 3, lowest: str | None = None, highest: str | None = None
+        self, run_dir: PathLike, *, keep: int = 3, lowest: str | None = None, highest: str | None = None
     ) -> None:
         if not isinstance(keep, int) or keep < 1:
             raise ConfigError(f"The number of checkpoints to keep must be 1 or more, got {keep!r}.")
-        self.directory = Path(run_dir).absolute() / "checkpoints"
+        self.directory = Path(run_dir).expanduser().absolute() / "checkpoints"
         self.keep = keep
         self._best_by = {end: name for end, name in [("lowest", lowest), ("highest", highest)] if name}
         self._writer: threading.Thread | None = None
@@ -64,7 +64,7 @@ class CheckpointStore:
         self._known_damage: dict[int, object] = {}
         weakref.finalize(self, _log_unseen, self._failures)
 
-    def save(self, checkpoint: Checkpoint, permanent: bool = False) -> None:
+    def save(self, checkpoint: Checkpoint, *, permanent: bool = False) -> None:
         """Waits for the last write, then starts this one. Leave the arrays unchanged until it ends."""
         self.wait()
         self._writer = threading.Thread(
@@ -100,7 +100,7 @@ class CheckpointStore:
         """The best step by `lowest`, or else by `highest`. None if no checkpoint has such a metric."""
         return next(iter(self._best_steps(self._records(strict=True))), None)
 
-    def latest(self, repair: bool = False, weights_only: bool = False) -> Checkpoint | None:
+    def latest(self, *, repair: bool = False, weights_only: bool = False) -> Checkpoint | None:
         """The newest whole checkpoint, or None if the run has none yet. Damaged ones are logged and skipped.
 
         Only the run's writer may `repair`, which renames those aside and clears up after killed writes.
@@ -113,7 +113,7 @@ class CheckpointStore:
         while found is None and (steps := set(self.steps()) - set(damaged)):
             step = max(steps)
             try:
-                found = read_checkpoint(self.folder(step), weights_only)
+                found = read_checkpoint(self.folder(step), weights_only=weights_only)
             except DamagedCheckpointError as error:
                 damaged[step], self._known_damage[step] = error, identity(self.folder(step))
                 logger.warning("Skipping the checkpoint of step %d. %s", step, error)

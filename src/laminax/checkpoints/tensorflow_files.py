@@ -15,23 +15,21 @@ from laminax.checkpoints.failures import missing_shards, reading
 from laminax.errors import CheckpointError, did_you_mean
 from laminax.extras import import_extra
 
-__all__ = ["list_tensorflow_variables", "read_tensorflow_checkpoint"]
-
 _FILE_SUFFIX = re.compile(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$")
 
 
-def list_tensorflow_variables(prefix_or_folder: PathLike) -> dict[str, tuple[int, ...]]:
+def list_tensorflow_variables(path: PathLike) -> dict[str, tuple[int, ...]]:
     """The shape of each numeric variable, in order of name. Only the `.index` file is needed.
 
     Give a prefix such as `bert_model.ckpt`, any one of its files, or the folder that holds them.
     """
-    with _open(_find_prefix(prefix_or_folder)) as reader:
+    with _open(_find_prefix(path)) as reader:
         return _shapes(reader)
 
 
-def read_tensorflow_checkpoint(prefix_or_folder: PathLike, names: Iterable[str] | None = None) -> Arrays:
+def read_tensorflow_checkpoint(path: PathLike, names: Iterable[str] | None = None) -> Arrays:
     """The named variables, or all that `list_tensorflow_variables` lists."""
-    prefix = _find_prefix(prefix_or_folder)
+    prefix = _find_prefix(path)
     _require_shards(prefix)
     with _open(prefix) as reader:
         shapes = _shapes(reader)
@@ -59,8 +57,8 @@ def _shapes(reader: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(shapes[name]) for name in sorted(shapes) if dtypes[name].name != "string"}
 
 
-def _find_prefix(prefix_or_folder: PathLike) -> Path:
-    path = Path(prefix_or_folder).absolute()  # Absolute, so that TensorFlow never takes it for a URL.
+def _find_prefix(path: PathLike) -> Path:
+    path = Path(path).expanduser().absolute()  # So that TensorFlow never takes it for a URL.
     with reading(path):
         if path.is_dir():
             return _prefix_in(path)

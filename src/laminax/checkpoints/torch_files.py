@@ -12,10 +12,9 @@ import numpy as np
 from laminax.arguments import PathLike
 from laminax.checkpoints import pickles
 from laminax.checkpoints.arrays import BFLOAT16, Arrays
-from laminax.checkpoints.failures import reading
+from laminax.checkpoints.failures import reading, too_large
 from laminax.errors import CheckpointError
-
-__all__ = ["read_torch_file"]
+from laminax.files import unpacked_size, unpacking_limit
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _MAX_EXPANDED_SIZE = 2**24  # A stride of zero lets a few bytes claim to be any number of elements.
@@ -76,12 +75,12 @@ class _Tensor:
         )
 
 
-def read_torch_file(path: PathLike) -> Arrays:
+def read_torch_checkpoint(path: PathLike) -> Arrays:
     """The tensors of a `.bin` file in the zip or the legacy form. Nothing in the file is ever run.
 
     The arrays keep their strides, and those that shared memory still do.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     with reading(path), path.open("rb") as file:
         start = file.peek(2)[:2]
         if not start.startswith((b"PK", b"\x80")):
@@ -97,6 +96,8 @@ def read_torch_file(path: PathLike) -> Arrays:
 
 def _read_zip(file: io.BufferedReader, path: Path) -> Any:
     with zipfile.ZipFile(file) as archive:
+        if unpacked_size(archive) > unpacking_limit(path):
+            raise too_large(path)
         names = archive.namelist()
         root = names[0].partition("/")[0]
         if f"{root}/byteorder" in names:
@@ -132,7 +133,7 @@ def _load_tensors(file: Any, path: Path) -> tuple[Any, dict[str, _Storage]]:
     storages: dict[str, _Storage] = {}
 
     def storage(reference: Any) -> _Storage:
-        _kind, dtype, key, _device, size, *view = reference
+        _kind, dtype, key, _device, size, *view = reference[:6]
         if not isinstance(dtype, np.dtype) or not isinstance(key, str):
             raise ValueError("a storage in its pickle is malformed")
         if view and view[0] is not None:

@@ -13,13 +13,12 @@ import numpy as np
 from laminax.arguments import PathLike
 from laminax.checkpoints import pickles
 from laminax.checkpoints.arrays import BFLOAT16, STORABLE_DTYPES
-from laminax.checkpoints.failures import reading
+from laminax.checkpoints.failures import reading, too_large
 from laminax.errors import CheckpointError
-
-__all__ = ["InputSignature", "TraxCheckpoint", "is_trax_checkpoint", "read_trax_checkpoint"]
+from laminax.files import unpacking_limit
 
 _GZIP_MAGIC = b"\x1f\x8b"
-_MAX_SIGNATURE_PARTS = 10_000
+_MAX_SIGNATURE_PARTS, _MAX_ARRAYS = 10_000, 100_000
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def is_trax_checkpoint(path: PathLike) -> bool:
 
 def read_trax_checkpoint(path: PathLike) -> TraxCheckpoint:
     """Reads what Trax's `Loop` or `save_to_file` wrote. Nothing in the file is ever run."""
-    path = Path(path)
+    path = Path(path).expanduser()
     with reading(path), gzip.open(path) as file:
         if not is_trax_checkpoint(path):
             raise CheckpointError(f"{path} is not a Trax checkpoint: those are gzipped, and this is not.")
@@ -66,9 +65,9 @@ def read_trax_checkpoint(path: PathLike) -> TraxCheckpoint:
             raise CheckpointError(f"{path} is not a Trax checkpoint: it has no flat_weights.")
         weights = saved["flat_weights"]
         return TraxCheckpoint(
-            _read_sidecar(path) if isinstance(weights, int) else _leaves(weights),
-            _leaves(saved.get("flat_state", [])),
-            int(_leaves([saved.get("step", 0)])[0].item()),
+            _read_sidecar(path) if isinstance(weights, int) else _leaves(weights, path),
+            _leaves(saved.get("flat_state", []), path),
+            int(_leaves([saved.get("step", 0)], path)[0].item()),
             _signature(saved.get("input_signature"), count()),
         )
 
@@ -81,21 +80,27 @@ def _read_sidecar(path: Path) -> list[np.ndarray]:
         )
     weights: list[np.ndarray] = []
     with reading(sidecar), gzip.open(sidecar) as file:
+        capped: Any = pickles.CappedFile(file, sidecar)
         while not weights or file.peek(1):
-            array = np.lib.format.read_array(file, allow_pickle=False)
+            if len(weights) == _MAX_ARRAYS:
+                raise too_large(sidecar)
+            array = np.lib.format.read_array(capped, allow_pickle=False)
             if array.dtype not in STORABLE_DTYPES:
                 raise pickles.refusal(sidecar, f"an array of dtype {array.dtype}")
             weights.append(array.view(BFLOAT16) if array.dtype == np.uint16 else array)
     return weights
 
 
-def _leaves(values: Any) -> list[np.ndarray]:
+def _leaves(values: Any, source: Path) -> list[np.ndarray]:
     if not isinstance(values, list | tuple):
         raise ValueError(f"it has a {type(values).__name__} where a list of arrays belongs")
     for value in values:
         if not isinstance(value, np.ndarray | float | int) or np.asarray(value).dtype.hasobject:
             raise ValueError(f"it has a {type(value).__name__} where an array belongs")
-    return [np.asarray(value) for value in values]
+    arrays = [np.asarray(value) for value in values]
+    if sum(array.nbytes for array in arrays) > unpacking_limit(source):  # One array can be listed many times.
+        raise too_large(source)
+    return [array.astype(array.dtype.newbyteorder("="), copy=False) for array in arrays]
 
 
 def _signature(value: Any, parts_seen: Iterator[int]) -> Any:
@@ -104,7 +109,7 @@ def _signature(value: Any, parts_seen: Iterator[int]) -> Any:
     if isinstance(value, list | tuple):
         return tuple(_signature(part, parts_seen) for part in value)
     if isinstance(value, np.ndarray):
-        return InputSignature(value.shape, value.dtype)
+        return InputSignature(value.shape, value.dtype.newbyteorder("="))
     return value if isinstance(value, InputSignature) else None
 
 
@@ -139,8 +144,7 @@ def _allowed_names(source: Path) -> dict[str, Any]:
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> np.ndarray:
     if not isinstance(dtype, np.dtype) or not isinstance(data, bytes | bytearray) or order not in ("C", "F"):
         raise ValueError("an array in its pickle is malformed")
-    array = np.frombuffer(data, dtype).reshape(pickles.sizes(shape), order=order)
-    return array.astype(dtype.newbyteorder("="), copy=False)
+    return np.frombuffer(data, dtype).reshape(pickles.sizes(shape), order=order)
 
 
 def _array_from_state(state: Any) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Streams of examples, and the files that they come from."""
 
-from laminax.data import inputs
+from laminax.data import inputs, tables
 from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
 from laminax.data.bert import CreateBertInputs, mask_random_tokens
 from laminax.data.bpe import train_bpe
 from laminax.data.buffers import Prefetch, Shuffle, shuffle
 from laminax.data.combinators import Parallel, Serial
 from laminax.data.feeds import Inputs, batcher, make_inputs
-from laminax.data.images import idx_inputs, read_idx
+from laminax.data.images import idx_inputs
 from laminax.data.sources import Examples
 from laminax.data.text import text_inputs
 from laminax.data.tf_sources import TFDS, TFData
@@ -63,8 +63,8 @@ __all__ = [
     "make_inputs",
     "mask_random_tokens",
     "parallel_text_inputs",
-    "read_idx",
     "shuffle",
+    "tables",
     "text_inputs",
     "tokenize",
     "train_bpe",

@@ -9,10 +9,9 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
+from laminax.data.parts import length_of
 from laminax.data.streams import Example, Stage, State, Stream, other_pipeline
 from laminax.errors import ConfigError, DataError
-
-__all__ = ["Batch", "BucketByLength", "UnBatch", "batch", "bucket_by_length"]
 
 
 @configurable
@@ -173,27 +172,6 @@ class Bucketed(Stream):
         if len(state["buckets"]) != len(self._buckets):
             raise other_pipeline(f"it has {len(state['buckets'])} buckets, not {len(self._buckets)}")
         self._buckets = [list(bucket) for bucket in state["buckets"]]
-
-
-def length_of(example: Example, keys: Sequence[Any] | None, axis: int) -> int:
-    """The longest of an example's parts at `keys`: by default its first two, or all of a dict's."""
-    if isinstance(example, Mapping | tuple | list):
-        if keys is None:
-            keys = list(example) if isinstance(example, Mapping) else range(min(len(example), 2))
-        shapes = [np.shape(part_of(example, key)) for key in keys]
-    else:
-        shapes = [np.shape(example)]
-    if lengths := [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]:
-        return max(lengths)
-    raise DataError(f"An example has no length on axis {axis}: the parts measured have shapes {shapes}.")
-
-
-def part_of(example: Example, key: Any) -> Any:
-    try:
-        return example[key]
-    except (IndexError, KeyError, TypeError):
-        keys = list(example if isinstance(example, Mapping) else range(len(example)))
-        raise DataError(f"An example has no part {key!r}. Its parts are {keys}.") from None
 
 
 def collate(examples: Sequence[Example], padded_length: Callable[[int], int] = int, axis: int = 0) -> Example:

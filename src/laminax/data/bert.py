@@ -10,8 +10,6 @@ from laminax.data.streams import Example, Mapped, Stage, numbered
 from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError
 
-__all__ = ["CreateBertInputs", "mask_random_tokens"]
-
 
 @configurable
 def CreateBertInputs(
@@ -50,6 +48,7 @@ def mask_random_tokens(
     sep_id: int = 102,
     mask_id: int = 103,
     vocab_start_id: int = 999,
+    *,
     seed: int = 0,
 ) -> Iterator[Example]:
     """Turns a stream of (ids, *rest) into (masked ids, *rest, ids, weights), for masked-word training.

@@ -16,8 +16,6 @@ from laminax.config import configurable
 from laminax.data.tokenizer import RESERVED, Tokenizer
 from laminax.errors import DataError
 
-__all__ = ["train_bpe"]
-
 PAD_ID, END_ID = 0, 1
 # Where the library's byte-level splitter cuts: words, numbers and punctuation, each with its leading space.
 _WORD = re.compile(r"'(?:[stmd]|re|ve|ll)| ?[^\W\d_]+| ?\d+| ?(?:[^\s\w]|_)+|\s+(?!\S)|\s+")

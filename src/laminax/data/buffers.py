@@ -12,11 +12,9 @@ from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.data.streams import Example, Stage, State, Stream, restore, state_of
 
-__all__ = ["Prefetch", "Shuffle", "shuffle"]
-
 
 @configurable
-def Shuffle(queue_size: int = 1024, seed: int = 0) -> Stage:
+def Shuffle(queue_size: int = 1024, *, seed: int = 0) -> Stage:
     """Mixes a stream by drawing each example at random from the next `queue_size`.
 
     >>> sorted(Shuffle(3)(range(5)))
@@ -27,9 +25,9 @@ def Shuffle(queue_size: int = 1024, seed: int = 0) -> Stage:
     return lambda stream: Shuffled(stream, queue_size, seed)
 
 
-def shuffle(samples: Iterable[Example], queue_size: int, seed: int = 0) -> Iterator[Example]:
+def shuffle(samples: Iterable[Example], queue_size: int, *, seed: int = 0) -> Iterator[Example]:
     """`Shuffle`, applied to a stream."""
-    return Shuffle(queue_size, seed)(samples)
+    return Shuffle(queue_size, seed=seed)(samples)
 
 
 class Shuffled(Stream):

@@ -8,8 +8,6 @@ from laminax.config import configurable
 from laminax.data.streams import Example, Source, State, Stream
 from laminax.errors import ConfigError
 
-__all__ = ["Parallel", "Serial"]
-
 
 @configurable
 def Serial(*fns: Any) -> Source:

@@ -13,8 +13,6 @@ from laminax.data.streams import Example, Stage
 from laminax.data.transforms import AddLossWeights
 from laminax.errors import ConfigError, DataError
 
-__all__ = ["Inputs", "batcher", "make_inputs"]
-
 StreamMaker = Callable[[int], Iterable[Example]]
 Buckets = tuple[Sequence[int], Sequence[int]]
 

@@ -1,9 +1,8 @@
 """Labelled images in the IDX format, which MNIST, Fashion-MNIST and EMNIST use."""
 
-import gzip
 import math
+import os
 import re
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,12 @@ from laminax.config import configurable
 from laminax.data.batching import Batch
 from laminax.data.combinators import Serial
 from laminax.data.feeds import Inputs
+from laminax.data.input_files import open_bytes
 from laminax.data.sources import Examples
 from laminax.data.streams import Source
 from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError
-
-__all__ = ["idx_inputs", "read_idx"]
+from laminax.files import failing_as
 
 Split = tuple[np.ndarray, np.ndarray]  # Images and labels.
 
@@ -28,11 +27,8 @@ _IMAGES_FILE = re.compile(r"(.*)images[-.]idx3-ubyte(\.gz)?")
 
 def read_idx(path: PathLike) -> np.ndarray:
     """The array in an IDX file, gzipped or not."""
-    try:
-        raw = Path(path).read_bytes()
-        raw = gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw
-    except (OSError, EOFError, zlib.error) as error:
-        raise DataError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+    with open_bytes(os.fspath(path), capped=True) as chunks:
+        raw = b"".join(chunks)
     if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in _DTYPES or len(raw) < 4 + 4 * raw[3]:
         raise DataError(f"{path} is not an IDX file.")
     dtype, shape = np.dtype(_DTYPES[raw[2]]), np.frombuffer(raw, ">u4", raw[3], offset=4).tolist()
@@ -41,12 +37,13 @@ def read_idx(path: PathLike) -> np.ndarray:
         raise DataError(
             f"{path} is damaged: shape {shape} needs {n_bytes:,} bytes, and it has {len(values):,}."
         )
-    return np.frombuffer(values, dtype).reshape(shape).astype(dtype.newbyteorder("="))
+    with failing_as(DataError, f"{path} is damaged"):  # An empty array can declare any shape.
+        return np.frombuffer(values, dtype).reshape(shape).astype(dtype.newbyteorder("="))
 
 
 @configurable
 def idx_inputs(
-    path: PathLike | None = None, batch_size: int = 64, held_out: float = 0.2, seed: int = 0
+    path: PathLike | None = None, *, batch_size: int = 64, held_out: float = 0.2, seed: int = 0
 ) -> Inputs:
     """Batches of (images, labels, weights) from a folder of files such as `train-images-idx3-ubyte.gz`.
 
@@ -62,7 +59,8 @@ def idx_inputs(
         return Serial(examples, Batch(batch_size), Map(_as_model_inputs))
 
     return Inputs(
-        batches(Examples(train, True, True, seed)), batches(Examples(evaluation, False, False, seed))
+        batches(Examples(train, shuffle=True, repeat=True, seed=seed)),
+        batches(Examples(evaluation, shuffle=False, repeat=False, seed=seed)),
     )
 
 

@@ -4,7 +4,6 @@ from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_
 from laminax.data.buffers import Prefetch, Shuffle, shuffle
 from laminax.data.combinators import Parallel, Serial
 from laminax.data.feeds import Inputs, batcher, make_inputs
-from laminax.data.sources import Examples
 from laminax.data.transforms import (
     AddLossWeights,
     AppendValue,
@@ -12,7 +11,6 @@ from laminax.data.transforms import (
     ConcatenateToLMInput,
     FilterByLength,
     Log,
-    Map,
     PadToLength,
     TruncateToLength,
     add_loss_weights,
@@ -25,11 +23,9 @@ __all__ = [
     "BucketByLength",
     "CastTo",
     "ConcatenateToLMInput",
-    "Examples",
     "FilterByLength",
     "Inputs",
     "Log",
-    "Map",
     "PadToLength",
     "Parallel",
     "Prefetch",

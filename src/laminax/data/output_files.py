@@ -6,10 +6,11 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from laminax.errors import DataError
+from laminax.files import failing_as
 
 
 @contextmanager
@@ -41,9 +42,6 @@ def replacing(name: str) -> Iterator[io.BufferedIOBase]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def writing(name: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise DataError(f"{name} cannot be written: {error.strerror}.") from None
+def writing(name: str) -> AbstractContextManager[None]:
+    """Turns a failure of the system into a DataError that names what was being written."""
+    return failing_as(DataError, f"Cannot write {name}", caught=OSError)

@@ -11,11 +11,9 @@ from laminax.config import configurable
 from laminax.data.streams import Example, Indexed, Source, Stream
 from laminax.errors import DataError
 
-__all__ = ["Examples"]
-
 
 @configurable
-def Examples(sequence: Any, shuffle: bool = False, repeat: bool = False, seed: int = 0) -> Source:
+def Examples(sequence: Any, *, shuffle: bool = False, repeat: bool = False, seed: int = 0) -> Source:
     """Streams a list of examples, or the rows of an array, or of a tuple or dict of arrays.
 
     `shuffle` draws a new order for each epoch, and `repeat` goes on without end. The state is one number.

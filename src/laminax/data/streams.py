@@ -1,7 +1,8 @@
 """Iterators that can say where they are, and go back there.
 
 A state is nested dicts, lists, tuples, JSON scalars and NumPy arrays, and is never changed once taken.
-It is None when the position cannot be stored, as behind a plain generator.
+It is None when the position cannot be stored, as behind a plain generator. Checkpoints hold these states, so
+the names of the `Stream` classes and the keys that they save are part of the stored format.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -83,12 +84,13 @@ def other_pipeline(difference: str) -> DataError:
 
 
 def _is_storable(value: Any) -> bool:
-    if value is None or isinstance(value, str | int | float):
+    """A checkpoint takes exact types only: not a member of an enum, nor a masked array."""
+    if value is None or type(value) in (str, np.str_, bool, int, float):
         return True
-    if isinstance(value, np.ndarray | np.generic):
+    if type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic):
         return value.dtype.kind in "biuf"
     if type(value) is dict:
-        return all(isinstance(key, str) and _is_storable(part) for key, part in value.items())
+        return all(type(key) is str and _is_storable(part) for key, part in value.items())
     return type(value) in (tuple, list) and all(map(_is_storable, value))
 
 

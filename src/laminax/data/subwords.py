@@ -27,7 +27,7 @@ class SubwordTokenizer:
                 )
             self._pieces.append(line[1:-1])
         self._ids = {piece: id_ for id_, piece in enumerate(self._pieces)}
-        self._longest = max(map(len, self._pieces))
+        self._sizes = sorted(set(map(len, self._pieces)) - {0}, reverse=True)
         self._alphabet = set("".join(self._pieces)) - {"\n"}
         self.vocab_size = len(self._pieces)
 
@@ -49,7 +49,7 @@ class SubwordTokenizer:
     def _longest_first(self, word: str) -> Iterator[int]:
         start = 0
         while start < len(word):
-            pieces = (word[start : start + size] for size in range(self._longest, 0, -1))
+            pieces = (word[start : start + size] for size in self._sizes if start + size <= len(word))
             piece = next((piece for piece in pieces if piece in self._ids), None)
             if piece is None:
                 raise DataError(f"{self._name} has no piece for {word[start]!r}, which {word[:40]!r} needs.")
@@ -64,5 +64,6 @@ def _is_alphanumeric(character: str) -> bool:
 def _unescape(match: re.Match[str]) -> str:
     if not match[1].endswith(";"):
         return "_" if match[1] == "u" else "\\"
-    code = int(match[1][:-1])
-    return chr(code) if code <= sys.maxunicode else "\N{REPLACEMENT CHARACTER}"
+    code = int(match[1][:-1]) if len(match[1]) < 20 else -1
+    is_character = 0 <= code <= sys.maxunicode and not 0xD800 <= code <= 0xDFFF
+    return chr(code) if is_character else "\N{REPLACEMENT CHARACTER}"

@@ -15,8 +15,6 @@ from laminax.data.streams import Indexed
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
 
-__all__ = ["text_inputs"]
-
 _CHUNK_CHARACTERS = 1 << 18
 # Tokenizers split before a lone space or line end, so cutting there changes no token.
 _UP_TO_LAST_GAP = re.compile(r".*\S(?=[ \n]\S)", re.DOTALL)
@@ -27,6 +25,7 @@ LanguageBatch = tuple[np.ndarray, np.ndarray, np.ndarray]
 @configurable
 def text_inputs(
     path: PathLike | None = None,
+    *,
     context: int = 64,
     batch_size: int = 12,
     seed: int = 0,
@@ -44,10 +43,9 @@ def text_inputs(
     >>> tokens.shape, tokens.dtype, float(weights.sum())
     ((2, 16), dtype('int32'), 32.0)
     """
-    require_counts("text_inputs", context=context)
-    require_counts("text_inputs", batch_size=batch_size)
+    require_counts("text_inputs", context=context, batch_size=batch_size)
     require_counts("text_inputs", seed=seed, least=0)
-    tokens = _read_tokens(path, tokenizer)
+    tokens = _read_tokens(None if path is None else os.path.expanduser(path), tokenizer)
     split = len(tokens) - len(tokens) // 10
     train, held_out = (tokens, tokens) if evaluate_whole else (tokens[:split], tokens[split:])
     if len(train) < context or not len(held_out):
@@ -101,9 +99,8 @@ def _is_clean(path: PathLike) -> bool:
     if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
         return False
     with open(path, "rb") as file:
-        return all(file.read(len(data)) == data for data in map(str.encode, _chunks(path))) and not file.read(
-            1
-        )
+        starts_alike = all(file.read(len(data)) == data for data in map(str.encode, _chunks(path)))
+        return starts_alike and not file.read(1)
 
 
 def _whole_words(chunks: Iterable[str]) -> Iterator[str]:

@@ -2,23 +2,19 @@
 
 import codecs
 import functools
-import gzip
 import io
 import itertools
 import logging
 import os
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from laminax.arguments import PathLike
+from laminax.data.input_files import CHUNK_BYTES, open_bytes
 from laminax.errors import DataError
 
-__all__ = ["open_text"]
-
-_CHUNK_BYTES = 1 << 18
 _SAVE_AS_UTF8 = "Save it as UTF-8."
 
 # UTF-32 comes first because its little-endian mark starts with UTF-16's.
@@ -54,13 +50,13 @@ _MAC_OR_DOS_LETTER = re.compile(rb"[a-z](?:[\x83\x87\x88\x8a\x8e\x9f]|[\x82\x84]
 
 
 @contextmanager
-def open_text(path: PathLike) -> Iterator[TextIO]:
+def open_text(path: PathLike, *, capped: bool = False) -> Iterator[TextIO]:
     r"""Streams a text file in bounded memory. Every line end reads as "\n".
 
     Gzip and the encoding (UTF-8, UTF-16 or Windows-1252) are told from the bytes, not from the name.
     Opening or reading raises `DataError` if the file is missing, binary, damaged or in mixed encodings.
 
-    >>> import pathlib, tempfile
+    >>> import gzip, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "menu.txt.gz")
     ...     _ = path.write_bytes(gzip.compress("café\r\nthé\r\n".encode("utf-16")))
@@ -69,39 +65,12 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
     ['café\n', 'thé\n']
     """
     name = os.fspath(path)
-    with open_bytes(name) as chunks:
+    with open_bytes(name, capped=capped) as chunks:
         head = next(chunks, b"")
         encoding, mark_length = _sniff(head, name)
         utf8 = _as_utf8(itertools.chain([head[mark_length:]], chunks), encoding, name)
-        with io.TextIOWrapper(io.BufferedReader(_ChunkStream(utf8), _CHUNK_BYTES), "utf-8-sig") as file:
+        with io.TextIOWrapper(io.BufferedReader(_ChunkStream(utf8), CHUNK_BYTES), "utf-8-sig") as file:
             yield file
-
-
-@contextmanager
-def open_bytes(name: str) -> Iterator[Iterator[bytes]]:
-    """The file's bytes in large chunks, with gzip undone."""
-    with ExitStack() as stack:
-        try:
-            file = stack.enter_context(open(name, "rb"))
-            compressed = file.peek(2).startswith(b"\x1f\x8b")
-        except FileNotFoundError:
-            raise DataError(f"{name} does not exist.") from None
-        except OSError as error:
-            problem = (
-                "is a folder, not a file" if os.path.isdir(name) else f"cannot be read: {error.strerror}"
-            )
-            raise DataError(f"{name} {problem}.") from None
-        yield _chunks(stack.enter_context(gzip.GzipFile(fileobj=file)) if compressed else file, name)
-
-
-def _chunks(file: io.BufferedIOBase, name: str) -> Iterator[bytes]:
-    try:
-        while chunk := file.read(_CHUNK_BYTES):
-            yield chunk
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"{name} is a damaged gzip file ({error}). Copy or download it again.") from None
-    except OSError as error:
-        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
 
 
 def _sniff(head: bytes, name: str) -> tuple[str | None, int]:

@@ -4,23 +4,24 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from laminax.arguments import PathLike
 from laminax.config import configurable
-from laminax.data.batching import part_of
+from laminax.data.parts import part_of
 from laminax.data.streams import Example, Mapped, Source, State, Stream
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
-
-__all__ = ["TFDS", "TFData"]
+from laminax.files import failing_as
 
 _SHUFFLE_BUFFER = 1024
+_VERSION = re.compile(r"[0-9]+\.[0-9]+\.[0-9]+")
 
 
 @configurable
-def TFData(dataset: Any, keys: Sequence[Any] | None = None) -> Source:
+def TFData(dataset: Any, *, keys: Sequence[Any] | None = None) -> Source:
     """Streams a `tf.data.Dataset` as NumPy values; with `keys`, as tuples of those parts.
 
     It resumes by skipping what was consumed, so seed whatever is random. A data set that shuffles gives a new
@@ -43,12 +44,15 @@ class DatasetStream(Stream):
         super().__init__()
         self._dataset, self._position = dataset, 0
         self._examples: Iterator[Example] | None = None
+        self._failure = import_extra("tensorflow", "tensorflow", "TFData").errors.OpError
 
     def __next__(self) -> Example:
-        if self._examples is None:
-            dataset = self._dataset() if callable(self._dataset) else self._dataset
-            self._examples = dataset.skip(self._position).as_numpy_iterator()
-        example = next(self._examples)
+        # TensorFlow finds a damaged or missing file only when it gets there.
+        with failing_as(DataError, f"TensorFlow cannot give example {self._position}", caught=self._failure):
+            if self._examples is None:
+                dataset = self._dataset() if callable(self._dataset) else self._dataset
+                self._examples = dataset.skip(self._position).as_numpy_iterator()
+            example = next(self._examples)
         self._position += 1
         return example
 
@@ -71,6 +75,7 @@ def TFDS(
     host_id: int | None = None,
     n_hosts: int | None = None,
     eval_holdout_size: float = 0,
+    *,
     repeat: bool = True,
     seed: int = 0,
 ) -> Source:
@@ -87,7 +92,8 @@ def TFDS(
         raise ConfigError(f"TFDS needs a host_id below n_hosts ({n_hosts}), got {host_id}.")
     folder = _prepared_folder(dataset_name, data_dir)
     tfds = import_extra("tensorflow_datasets", "tensorflow", "TFDS")
-    builder = tfds.builder_from_directory(folder)
+    with _reading(folder):
+        builder = tfds.builder_from_directory(folder)
     splits = builder.info.splits
     wanted = ["validation_mismatched"] if use_alt_eval else ["validation", "validation_matched", "test"]
     wanted = ["train"] if train or eval_holdout_size else wanted
@@ -102,14 +108,15 @@ def TFDS(
         split = tfds.even_splits(split, n_hosts)[host_id or 0]
 
     def build() -> Any:
-        dataset = builder.as_dataset(split=split)
+        with _reading(folder):
+            dataset = builder.as_dataset(split=split)
         if tfds_preprocess_fn is not None:
             dataset = tfds_preprocess_fn(dataset)
         if train and shuffle_train:
             dataset = dataset.shuffle(_SHUFFLE_BUFFER, seed=seed)
         return dataset.repeat() if repeat else dataset
 
-    return TFData(build, keys)
+    return TFData(build, keys=keys)
 
 
 def _prepared_folder(dataset_name: str, data_dir: PathLike | None) -> Path:
@@ -118,11 +125,17 @@ def _prepared_folder(dataset_name: str, data_dir: PathLike | None) -> Path:
     name, _, version = dataset_name.partition(":")
     folder = root / name
     if (defaults := folder / ".config" / "metadata.json").is_file():
-        folder /= json.loads(defaults.read_text("utf-8"))["default_config_name"]
-    found = [path.parent for path in folder.glob(f"{version or '[0-9]*'}/dataset_info.json")]
+        with _reading(defaults):
+            folder /= json.loads(defaults.read_bytes()).get("default_config_name") or ""
+    described = (path.parent for path in folder.glob(f"{version or '*'}/dataset_info.json"))
+    found = [path for path in described if _VERSION.fullmatch(path.name)]  # Not a half-prepared one.
     if not found:
         raise DataError(
             f"{root} holds no prepared data set {dataset_name}. Prepare it with: "
             f'tensorflow_datasets.load("{dataset_name}", data_dir="{root}")'
         )
-    return max(found, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
+    return max(found, key=lambda path: [int(number) for number in path.name.split(".")])
+
+
+def _reading(path: Path) -> AbstractContextManager[None]:
+    return failing_as(DataError, f"Cannot read {path}", "Prepare the data set again, as TFRecord files.")

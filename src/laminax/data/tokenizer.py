@@ -1,9 +1,10 @@
 """Tokenizers: text to ids and back."""
 
+import base64
 import codecs
 import json
-import os
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,22 +12,23 @@ import tokenizers
 
 from laminax.arguments import PathLike
 from laminax.config import configurable
+from laminax.data.output_files import replacing, writing
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
-
-__all__ = ["ByteTokenizer", "Tokenizer"]
+from laminax.files import failing_as
 
 FILE_NAME = "tokenizer.json"
 # Ids 0 and 1 of a learnt vocabulary. As the library's special tokens they would swallow their own spelling
 # in a text, so they are plain pieces that no text reaches, and `decode` hides them.
 RESERVED = ["<pad>", "</s>"]
+_MAX_UNUSED_IDS = 1 << 20
 
 
 class Tokenizer:
     """A tokenizer of the `tokenizers` library, built from the text of a `tokenizer.json`.
 
-    `backend` is the library's object that encodes and decodes. Any padding or truncation that the file asks
-    for is switched off, so `encode` loses nothing.
+    `backend` is the library's object that encodes and decodes. Any padding, truncation or BPE dropout that
+    the file asks for is switched off, so `encode` loses nothing and always gives the same ids.
 
     >>> model = {"type": "WordLevel", "vocab": {"?": 0, "hello": 1}, "unk_token": "?"}
     >>> Tokenizer(json.dumps({"version": "1.0", "model": model})).encode("hello")
@@ -34,15 +36,12 @@ class Tokenizer:
     """
 
     def __init__(self, definition: str, name: str = "The tokenizer's definition") -> None:
-        self.definition = definition
-        try:
-            settings = json.loads(definition) | {"padding": None, "truncation": None}
-            built: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
+        self.definition, self._name = definition, name
+        with failing_as(DataError, f"{name} is not a valid {FILE_NAME}"):
+            built: Any = tokenizers.Tokenizer.from_str(_for_the_library(definition))
             # From version 1.0 of the library, a definition must be compiled before use.
             self.backend = built.compile() if hasattr(built, "compile") else built
-        except Exception as error:  # The library raises the bare class.
-            raise DataError(f"{name} is not a valid {FILE_NAME}: {error}.") from None
-        self.vocab_size: int = max(self.backend.get_vocab().values(), default=-1) + 1
+            self.vocab_size: int = max(self.backend.get_vocab().values(), default=-1) + 1
         if not self.vocab_size:
             raise DataError(f"{name} has an empty vocabulary.")
         self._hidden = {id_ for id_, piece in enumerate(RESERVED) if self.token_id(piece) == id_}
@@ -50,31 +49,26 @@ class Tokenizer:
     @classmethod
     def from_folder(cls, folder: PathLike) -> Self:
         """Reads `tokenizer.json` in a run folder or a Hugging Face folder."""
-        path = Path(folder, FILE_NAME)
-        with open_text(path) as file:
+        path = Path(folder, FILE_NAME).expanduser()
+        with open_text(path, capped=True) as file:
             return cls(file.read(), str(path))
 
     def save(self, folder: PathLike) -> None:
         """Writes `tokenizer.json`, whole or not at all."""
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        partial = Path(folder, f".{FILE_NAME}.{os.getpid()}")
-        try:
-            with open(partial, "w", encoding="utf-8") as file:
-                file.write(self.definition)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(Path(folder, FILE_NAME))
-        finally:
-            partial.unlink(missing_ok=True)
+        name = str(Path(folder, FILE_NAME).expanduser())
+        with replacing(name) as file, writing(name):
+            file.write(self.definition.encode())
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text's ids, with those that the definition puts round a text, such as BERT's [CLS]."""
-        return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+        with encoding_with(self._name, text):
+            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
-        checked = (checked_id(id_, self.vocab_size) for id_ in ids)
-        return self.backend.decode([id_ for id_ in checked if id_ not in self._hidden])
+        checked = [checked_id(id_, self.vocab_size) for id_ in ids]
+        with failing_as(DataError, f"{self._name} cannot decode the ids"):
+            return self.backend.decode([id_ for id_ in checked if id_ not in self._hidden])
 
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """The text in pieces, as the ids arrive. A character that is split across tokens comes whole."""
@@ -107,10 +101,11 @@ class ByteTokenizer:
     vocab_size = 256
 
     def __init__(self) -> None:
-        pass
+        pass  # gin wraps a constructor, so there must be one.
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(text.encode())
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        with encoding_with("ByteTokenizer", text):
+            return list(text.encode())
 
     def decode(self, ids: Iterable[int]) -> str:
         """Bytes that are not UTF-8 show as the replacement character."""
@@ -124,7 +119,36 @@ class ByteTokenizer:
         """Writes nothing: a run with no tokenizer file reads bytes."""
 
 
+def encoding_with(name: str, text: str) -> AbstractContextManager[None]:
+    """A vocabulary that loads may still fail on a text, as one without a piece for the unknown does."""
+    return failing_as(DataError, f"{name} cannot encode {str(text)[:40]!r}")
+
+
 def checked_id(id_: int, vocab_size: int) -> int:
     if not 0 <= id_ < vocab_size:
         raise DataError(f"Token id {id_} is outside the vocabulary, which has ids 0 to {vocab_size - 1}.")
     return int(id_)
+
+
+def _for_the_library(definition: str) -> str:
+    """The library reserves memory for the sizes that a file declares, and aborts the process without it."""
+    settings = json.loads(definition, object_hook=_with_sound_table)
+    model = settings.get("model") if isinstance(settings, dict) else None
+    if not isinstance(model, dict):
+        raise ValueError("it has no model")
+    if isinstance(vocab := model.get("vocab"), dict):
+        last = max((id_ for id_ in vocab.values() if isinstance(id_, int | float)), default=0)
+        if last > len(vocab) + _MAX_UNUSED_IDS:
+            raise ValueError(f"it has {len(vocab):,} pieces, but an id of {last}")
+    if "dropout" in model:
+        model["dropout"] = None
+    return json.dumps(settings | {"padding": None, "truncation": None})
+
+
+def _with_sound_table(part: dict[str, Any]) -> dict[str, Any]:
+    """The table of a SentencePiece normalizer starts with its own length."""
+    if isinstance(encoded := part.get("precompiled_charsmap"), str):
+        table = base64.b64decode(encoded)
+        if int.from_bytes(table[:4], "little") > len(table):
+            raise ValueError("its precompiled_charsmap is cut short")
+    return part

@@ -8,22 +8,9 @@ from numpy.typing import DTypeLike
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.batching import length_of, part_of
+from laminax.data.parts import change_parts, length_of
 from laminax.data.streams import Example, Filtered, Mapped, Stage, numbered
 from laminax.errors import ConfigError, DataError
-
-__all__ = [
-    "AddLossWeights",
-    "AppendValue",
-    "CastTo",
-    "ConcatenateToLMInput",
-    "FilterByLength",
-    "Log",
-    "Map",
-    "PadToLength",
-    "TruncateToLength",
-    "add_loss_weights",
-]
 
 
 @configurable
@@ -34,19 +21,6 @@ def Map(function: Callable[[Example], Example]) -> Stage:
     [1, 2]
     """
     return lambda stream: Mapped(stream, function)
-
-
-def change_parts(example: Example, settings: Any, change: Callable[[Any, Any], Any]) -> Example:
-    """Applies `change(part, settings[key])` at each key. A bare array is part 0, or takes a bare setting."""
-    if not isinstance(example, Mapping | tuple | list):
-        by_key = settings if isinstance(settings, Mapping) else {0: settings}
-        return change_parts((example,), by_key, change)[0]
-    if not isinstance(settings, Mapping):
-        raise DataError(f"An example has several parts, so say which to change: {{0: {settings!r}}}.")
-    changed: Any = dict(example) if isinstance(example, Mapping) else list(example)
-    for key, setting in settings.items():
-        changed[key] = change(part_of(example, key), setting)
-    return changed if isinstance(example, Mapping) else tuple(changed)
 
 
 @configurable

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,15 +17,13 @@ from laminax.data.streams import Indexed, Stream
 from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 
-__all__ = ["ParallelTextInputs", "parallel_text_inputs"]
-
 _MAX_SHAPES = 5
 _MAX_HELD_OUT = 1000
 
 Paths = Sequence[PathLike]
 TextPair = tuple[str, str]
 IdPair = tuple[np.ndarray, np.ndarray]
-log = logging.getLogger("laminax")
+logger = logging.getLogger("laminax")
 
 
 class ParallelTextInputs(Inputs):
@@ -37,6 +36,7 @@ class ParallelTextInputs(Inputs):
 def parallel_text_inputs(
     path: Paths | None = None,
     eval_path: Paths | None = None,
+    *,
     vocab_size: int = 6000,
     batch_size: int = 64,
     max_length: int = 128,
@@ -56,8 +56,7 @@ def parallel_text_inputs(
     ...     parallel_text_inputs(paths, vocab_size=300).eval_pairs
     [('ja', 'yes')]
     """
-    require_counts("parallel_text_inputs", batch_size=batch_size)
-    require_counts("parallel_text_inputs", max_length=max_length)
+    require_counts("parallel_text_inputs", batch_size=batch_size, max_length=max_length)
     require_counts("parallel_text_inputs", seed=seed, least=0)
     pairs = _read_pairs(path, "path")
     pairs, eval_pairs = (
@@ -95,14 +94,14 @@ def _read_pairs(paths: Paths | None, argument: str) -> list[TextPair]:
         message = (
             "%s and %s: %d lines are empty in one file only, first line %d. Check that they are aligned."
         )
-        log.warning(message, *paths, len(lopsided), lopsided[0])
+        logger.warning(message, *paths, len(lopsided), lopsided[0])
     if pairs := [pair for pair in rows if any(pair)]:
         return pairs
     raise DataError(f"{paths[0]} and {paths[1]} hold no text.")
 
 
 def _read_lines(path: PathLike) -> list[str]:
-    with open_text(path) as file:
+    with open_text(os.path.expanduser(path)) as file:
         return [line.strip() for line in file]
 
 
@@ -135,7 +134,7 @@ def _encode(pairs: list[TextPair], tokenizer: Any, max_length: int, split: str) 
         )
         if n_long == len(pairs):
             raise DataError(f"{problem}. Raise max_length.")
-        log.warning("%s and are left out of the batches.", problem)
+        logger.warning("%s and are left out of the batches.", problem)
     return list(itertools.compress(encoded, lengths <= max_length))
 
 

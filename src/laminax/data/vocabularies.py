@@ -10,16 +10,17 @@ import numpy as np
 
 from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
+from laminax.data.parts import change_parts
 from laminax.data.streams import Example, Stage
 from laminax.data.subwords import SubwordTokenizer
 from laminax.data.text_files import open_text
-from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id
-from laminax.data.transforms import Map, change_parts
+from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id, encoding_with
+from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.extras import import_extra
+from laminax.files import failing_as
 
-__all__ = ["Tokenize", "detokenize", "tokenize", "vocab_size"]
-
+_MAX_PIECES = 1 << 22
 _VOCAB_TYPES = ("char", "bert", "bert-lowercase", "sentencepiece", "subword")
 
 OptionalPath = PathLike | None
@@ -142,8 +143,11 @@ def _vocabulary(vocab_type: str, vocab_file: OptionalPath, vocab_dir: OptionalPa
 def _load(vocab_type: str, path: Path, version: tuple[int, int]) -> Any:
     if vocab_type == "sentencepiece":
         return _SentencePieces(path)
-    with open_text(path) as file:
-        lines = [line.strip(" \t\n") for line in file]
+    with open_text(path, capped=True) as file:
+        text = file.read()
+    if text.count("\n") > _MAX_PIECES:
+        raise DataError(f"{path} has over {_MAX_PIECES:,} lines, so it is not a vocabulary.")
+    lines = [line.strip(" \t") for line in text.split("\n")]
     while lines and not lines[-1]:
         lines.pop()
     if not lines:
@@ -182,8 +186,14 @@ class _WordPieces:
 class _SentencePieces:
     def __init__(self, path: Path) -> None:
         library = import_extra("sentencepiece", "sentencepiece", "A SentencePiece vocabulary")
-        try:
-            processor = library.SentencePieceProcessor(model_file=str(path))
-        except (OSError, RuntimeError, ValueError):
-            raise DataError(f"{path} is not a SentencePiece model. Check vocab_type.") from None
-        self.encode, self.decode, self.vocab_size = processor.encode, processor.decode, len(processor)
+        with failing_as(DataError, f"{path} is not a SentencePiece model", "Check vocab_type."):
+            self._processor = library.SentencePieceProcessor(model_file=str(path))
+        self._name, self.vocab_size = str(path), len(self._processor)
+
+    def encode(self, text: str) -> list[int]:
+        with encoding_with(self._name, text):
+            return self._processor.encode(text)
+
+    def decode(self, ids: list[int]) -> str:
+        with failing_as(DataError, f"{self._name} cannot decode the ids"):
+            return self._processor.decode(ids)

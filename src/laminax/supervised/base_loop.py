@@ -59,7 +59,9 @@ class BaseLoop(abc.ABC):
         )
         self._ranked_by = [name for name in (lowest, highest) if name]
         self._store = (
-            CheckpointStore(self.folder.path, n_checkpoints_to_keep, lowest, highest) if self.folder else None
+            CheckpointStore(self.folder.path, keep=n_checkpoints_to_keep, lowest=lowest, highest=highest)
+            if self.folder
+            else None
         )
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0

@@ -1,6 +1,8 @@
 import pytest
 
-from laminax.data.tables import read_conll, read_tags, table_format
+from laminax.data.tables import read_conll
+from laminax.data.tables.labels import read_tags
+from laminax.data.tables.reading import table_format
 from laminax.errors import DataError
 
 SENTENCES = [(("#", "1", "Oslo"), ("O", "O", "B-LOC")), (("#rain", '"', "#"), ("O", "O", "O"))]

@@ -5,7 +5,8 @@ import os
 
 import pytest
 
-from laminax.data.tables import MAX_CELL_CHARS, open_table, read_conll
+from laminax.data.tables import open_table, read_conll
+from laminax.data.tables.rows import MAX_CELL_CHARS
 from laminax.errors import DataError
 
 ROWS = [
@@ -131,6 +132,14 @@ def test_endless_empty_lines_are_refused(save, blank):
 
 def test_a_cell_at_the_limit_is_read(save, read):
     assert read(save("a.csv", "id,text\n1," + "a" * MAX_CELL_CHARS), "text") == [("a" * MAX_CELL_CHARS,)]
+
+
+def test_columns_are_wanted_by_name_alone_and_a_tilde_is_home(save, monkeypatch):
+    monkeypatch.setenv("HOME", str(save("a.csv", "Title\nid,text\n1,a\n").parent))
+    with open_table("~/a.csv", ["text"]) as table:
+        assert [row.cells for row in table] == [{"id": "1", "text": "a"}]
+    with pytest.raises(DataError, match=r'no column "label". Its columns are: id, text.$'):
+        open_table("~/a.csv", ["text", "label"]).__enter__()
 
 
 def test_plain_text_is_one_text_a_line(save, read):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from laminax.data.tables import Row, read_labels
+from laminax.data.tables import Row
+from laminax.data.tables.labels import read_labels
 from laminax.errors import DataError
 
 

@@ -72,7 +72,7 @@ def test_a_failure_leaves_the_older_file_and_nothing_else(save, tmp_path):
         ("link.csv", "also the input"),
         ("a.xlsx", "End it in"),
         ("dir.csv", "a folder"),
-        ("in.csv/a.csv", "written"),
+        ("in.csv/a.csv", "Cannot write"),
     ],
 )
 def test_a_bad_target_is_refused(save, tmp_path, name, message):

@@ -43,7 +43,7 @@ def read_conll(path: PathLike) -> Generator[Sentence, None, None]:
     ...     [(sentence.words, sentence.tags) for sentence in read_conll(path)]
     [(('in', 'Oslo'), ('O', 'B-LOC')), (('#rain',), ('O',))]
     """
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     layout = _find_layout(name)
     with open_text(name) as file:
         tokens: list[tuple[int, str, str]] = []

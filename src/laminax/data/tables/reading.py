@@ -3,18 +3,19 @@
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import PurePath
 from typing import Literal
 
 from laminax.arguments import PathLike
+from laminax.data.input_files import open_bytes
 from laminax.data.tables.conll import looks_like_conll, read_conll
 from laminax.data.tables.delimited import find_layout, open_delimited
 from laminax.data.tables.json_lines import open_json_lines
 from laminax.data.tables.rows import Row, Table, Wanted, check_cell_sizes, numbered_lines, unused_name
 from laminax.data.tables.workbooks import open_workbook
-from laminax.data.text_files import open_bytes, open_text
+from laminax.data.text_files import open_text
 from laminax.errors import DataError
 
 Format = Literal["csv", "tsv", "jsonl", "xlsx", "conll", "text"]
@@ -34,7 +35,7 @@ def extension(path: str) -> str:
 
 def table_format(path: PathLike) -> Format:
     """The format by the file's content where that is plain, and otherwise by its extension."""
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
         raise DataError(
             f"{name} is a pipe or a device, and a table is read more than once. Save it to a file."
@@ -54,22 +55,27 @@ def table_format(path: PathLike) -> Format:
     return "conll" if by_name != "csv" and looks_like_conll(name) else by_name
 
 
-def open_table(path: PathLike, wanted: Wanted | None = None) -> AbstractContextManager[Table]:
+def open_table(
+    path: PathLike, wanted: Sequence[str] | Mapping[str, str] = ()
+) -> AbstractContextManager[Table]:
     r"""Opens CSV, TSV, JSON Lines, xlsx, CoNLL or plain text, gzipped or not, to stream its rows.
 
-    `wanted` maps each flag to the column that it chose. Those columns must exist, and they show where
-    the header is. Plain text has one column, a text for each line, which takes the wanted name. CoNLL has
-    that column too, with each sentence's words joined by spaces, then "words" and, if it has any, "tags".
+    The `wanted` columns must exist, and they show where the header is. A command gives them by the flag
+    that chose each, `{"--text": "review"}`, for its messages. Plain text has one column, a text for each
+    line, which takes the wanted name. CoNLL has that column too, with each sentence's words joined by
+    spaces, then "words" and, if it has any, "tags".
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
     ...     path = pathlib.Path(folder, "reviews.csv")
     ...     _ = path.write_text("Reviews of May\n\nID;Text\n007;Good, really\n")
-    ...     with open_table(path, {"--text": "text"}) as table:
+    ...     with open_table(path, ["text"]) as table:
     ...         [(row.line, row.text("text"), row.cells) for row in table]
     [(4, 'Good, really', {'ID': '007', 'Text': 'Good, really'})]
     """
-    name, wanted = os.fspath(path), wanted or {}
+    name = os.path.expanduser(path)
+    if not isinstance(wanted, Mapping):
+        wanted = {column: column for column in ([wanted] if isinstance(wanted, str) else wanted)}
     match table_format(name):
         case "xlsx":
             return open_workbook(name, wanted)
@@ -95,7 +101,7 @@ def _has_header(path: str, wanted: Wanted) -> bool:
 
 def _only_column(path: str, wanted: Wanted, kind: str) -> str:
     if len(wanted) > 1:
-        columns = " and ".join(f'"{column}" ({flag})' for flag, column in wanted.items())
+        columns = " and ".join(f'"{name}"' + f" ({flag})" * (flag != name) for flag, name in wanted.items())
         raise DataError(
             f"{path} is {kind}, so it does not have the columns {columns}. Give a table that does."
         )

@@ -13,7 +13,7 @@ MAX_ROW_CHARS = 8 * MAX_CELL_CHARS  # Room for a full cell of JSON escapes, at s
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576  # As many as a spreadsheet has.
 
 Wanted = Mapping[str, str]
-"""Column names by the flag that chose each: `{"--text": "review"}`."""
+"""Column names by the flag that chose each: `{"--text": "review"}`. With no flag, by itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,8 +90,8 @@ def check_columns(path: str, columns: Sequence[str], wanted: Wanted) -> None:
         found = matching(column, columns)
         if not found:
             raise DataError(
-                f'{path} has no column "{column}". Its columns are: {listed(filter(None, columns))}. '
-                f"Choose one with {flag}."
+                f'{path} has no column "{column}". Its columns are: {listed(filter(None, columns))}.'
+                + f" Choose one with {flag}." * (flag != column)
             )
         if len(found) > 1:
             raise DataError(f'{path} has {len(found)} columns named "{column}". Rename all but one.')

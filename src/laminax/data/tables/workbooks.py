@@ -9,18 +9,17 @@ import tempfile
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import IO, Any
 
+from laminax.data.input_files import open_bytes
 from laminax.data.tables.grids import Record, check_width, find_header, table_from_grid, take_sample
 from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_cell_sizes, error_at, listed
-from laminax.data.text_files import open_bytes
-from laminax.errors import DataError, LaminaxError
+from laminax.errors import DataError
 from laminax.extras import import_extra
+from laminax.files import MAX_EXPANSION, failing_as, unpacked_size, unpacking_limit
 
 _MAX_UNPACKED_BYTES = 1 << 30
-_MAX_EXPANSION = 100  # Ordinary sheets unpack to between 5 and 30 times their size.
-_ALWAYS_ALLOWED_BYTES = 16 << 20
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
 
 
@@ -46,32 +45,26 @@ def open_workbook(path: str, wanted: Wanted) -> Iterator[Table]:
         yield table
 
 
-@contextmanager
-def _reading(path: str) -> Iterator[None]:
+def _reading(path: str) -> AbstractContextManager[None]:
     """A damaged workbook can raise nearly anything from the zip, XML and openpyxl code under it."""
-    try:
-        yield
-    except LaminaxError:
-        raise
-    except Exception as error:
-        problem = f"{path} cannot be read as an xlsx workbook ({str(error)[:100] or type(error).__name__})."
-        raise DataError(f"{problem} Save it again as xlsx with no password, or as CSV.") from error
+    advice = "Save it again as xlsx with no password, or as CSV."
+    return failing_as(DataError, f"{path} cannot be read as an xlsx workbook", advice)
 
 
 def _copy_checked(path: str, file: IO[bytes]) -> None:
     """Copies the workbook out of any gzip, and refuses one that would unpack to fill memory."""
     too_large = DataError(
-        f"{path} unpacks to over the limit for a workbook: 1 GiB, or {_MAX_EXPANSION} times its size. "
+        f"{path} unpacks to over the limit for a workbook: 1 GiB, or {MAX_EXPANSION} times its size. "
         "Save it as CSV."
     )
-    allowed = min(_MAX_UNPACKED_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * os.path.getsize(path)))
+    allowed = min(_MAX_UNPACKED_BYTES, unpacking_limit(path))
     with open_bytes(path) as chunks:
         for chunk in chunks:
             file.write(chunk)
             if file.tell() > allowed:
                 raise too_large
     with zipfile.ZipFile(file) as archive:
-        if sum(part.file_size for part in archive.infolist()) > allowed:
+        if unpacked_size(archive) > allowed:
             raise too_large
 
 

@@ -75,11 +75,11 @@ def write_table(
     text,score
     '=1+1,-0.5
     """
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     if extension(name) not in _SEPARATORS:
         raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv or .jsonl.")
     with suppress(OSError):
-        if source is not None and os.path.samefile(name, source):
+        if source is not None and os.path.samefile(name, os.path.expanduser(source)):
             raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
     with replacing(name) as file:
         yield TableWriter(file, name, columns, added)

@@ -7,7 +7,8 @@ import numpy as np
 
 from laminax.arguments import PathLike
 from laminax.data.output_files import replacing, writing
-from laminax.data.tables import open_table, table_format
+from laminax.data.tables import open_table
+from laminax.data.tables.reading import table_format
 from laminax.errors import DataError
 from laminax.pipelines.bert.opening import TextReader
 from laminax.pipelines.bert.packing import PackedRunner

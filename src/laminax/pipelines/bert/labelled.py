@@ -10,7 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from laminax.data.tables import Labels, Row, open_table, read_conll, read_labels, read_tags, table_format
+from laminax.data.tables import Row, open_table, read_conll
+from laminax.data.tables.labels import Labels, read_labels, read_tags
+from laminax.data.tables.reading import table_format
 from laminax.data.tables.rows import cell_text, column_key, error_at
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.pipelines.bert.texts import Columns

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from laminax.arguments import PathLike
-from laminax.data.tables import open_table, table_format, write_table
+from laminax.data.tables import open_table, write_table
+from laminax.data.tables.reading import table_format
 from laminax.errors import ConfigError
 from laminax.pipelines.bert.entities import Scheme, Word, words_in
 from laminax.pipelines.bert.labelled import TASKS

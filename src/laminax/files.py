@@ -1,0 +1,57 @@
+"""What the readers and writers of every room share: one wording for failures, one limit on unpacking."""
+
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from laminax.arguments import PathLike
+from laminax.errors import LaminaxError
+
+MAX_EXPANSION = 100  # Weights, texts and sheets unpack to between 1 and 30 times their size.
+_ALWAYS_ALLOWED_BYTES = 16 << 20
+
+
+@contextmanager
+def failing_as(
+    kind: type[LaminaxError], problem: str, advice: str = "", caught: type[BaseException] = Exception
+) -> Iterator[None]:
+    """Turns a library's failure into one of ours: the `problem`, its reason, then the `advice`.
+
+    >>> with failing_as(LaminaxError, "Cannot read a.json", "Save it again."):
+    ...     {}["model"]
+    Traceback (most recent call last):
+    laminax.errors.LaminaxError: Cannot read a.json: it lacks 'model'. Save it again.
+    """
+    try:
+        yield
+    except LaminaxError:
+        raise
+    except BaseException as error:
+        if not (isinstance(error, caught) or is_panic(error)):
+            raise
+        raise kind(f"{problem}: {reason(error)}. {advice}".rstrip()) from error
+
+
+def is_panic(error: BaseException) -> bool:
+    """Libraries in Rust raise this for some bad input. It is no `Exception`, and cannot be imported."""
+    return type(error).__name__ == "PanicException"
+
+
+def reason(error: BaseException) -> str:
+    """What an exception says, short enough for the end of a sentence."""
+    if isinstance(error, KeyError):
+        return f"it lacks {error}"[:300]
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__)[:300].rstrip(".")
+
+
+def unpacking_limit(path: PathLike) -> int:
+    """The most bytes that a file may unpack to, where they are all held in memory."""
+    return max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * os.path.getsize(path))
+
+
+def unpacked_size(archive: zipfile.ZipFile) -> int:
+    """`zipfile` stops at the declared size of a stored or deflated member, but unpacks others first."""
+    if any(part.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for part in archive.filelist):
+        raise ValueError("it is packed by a method other than deflate")
+    return sum(part.file_size for part in archive.filelist)
