@@ -1,5 +1,6 @@
 """Types and checks for the arguments that every room takes."""
 
+import math
 import os
 from typing import Any, TypeAlias
 
@@ -17,10 +18,47 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def require_counts(owner: str, /, least: int = 1, **counts: Any) -> None:
-    """Refuses any of the named values that is not a whole number of at least `least`."""
+def require_counts(owner: object, /, least: int = 1, **counts: Any) -> None:
+    """Refuses any of the named values that is not a whole number of at least `least`.
+
+    `owner` is the name that the message starts with, or an object whose class gives it.
+    """
     for name, count in counts.items():
         if not (is_number(count) and np.asarray(count).dtype.kind != "f" and count >= least):
-            raise ConfigError(
-                f"{owner} needs {name} to be a whole number of at least {least}, got {count!r}."
-            )
+            raise _refusal(owner, name, f"a whole number of at least {least}", count)
+
+
+def require_numbers(
+    owner: object,
+    /,
+    least: float | None = None,
+    above: float | None = None,
+    most: float | None = None,
+    below: float | None = None,
+    **numbers: Any,
+) -> None:
+    """Refuses any of the named values that is not a number within the bounds.
+
+    It must also be finite, unless `most` is infinite.
+
+    >>> require_numbers("Adam", least=0, below=1, b1=0.9, b2=1)
+    Traceback (most recent call last):
+    laminax.errors.ConfigError: Adam needs b2 to be a number of at least 0 and below 1, got 1.
+    """
+    bounds = {"of at least": least, "above": above, "at most": most, "below": below}
+    for name, it in numbers.items():
+        if not (
+            is_number(it)
+            and (math.isfinite(it) or it == most)
+            and (least is None or it >= least)
+            and (above is None or it > above)
+            and (most is None or it <= most)
+            and (below is None or it < below)
+        ):
+            said = [f"{words} {bound}" for words, bound in bounds.items() if bound not in (None, math.inf)]
+            raise _refusal(owner, name, f"a number {' and '.join(said)}" if said else "a finite number", it)
+
+
+def _refusal(owner: object, name: str, wanted: str, given: Any) -> ConfigError:
+    subject = owner if isinstance(owner, str) else type(owner).__name__
+    return ConfigError(f"{subject} needs {name} to be {wanted}, got {given!r}.")

@@ -57,8 +57,8 @@ def test_agrees_with_trax(name, kwargs, expected):
         (opt.AdaBelief(0.01, eps=1e-3), optax.adabelief(0.01, eps=1e-3, eps_root=1e-3)),
         (opt.Lion(0.01, 0.3), optax.lion(0.01, weight_decay=0.3)),
         (opt.SGLD(0.01, temperature=0), optax.sgd(0.01)),
-        (opt.as_optimizer(optax.lamb(0.01)), optax.lamb(0.01)),
-        (opt.as_optimizer(optax.MultiSteps(optax.sgd(0.1), 3)), optax.MultiSteps(optax.sgd(0.1), 3)),
+        (opt.OptaxOptimizer(optax.lamb(0.01)), optax.lamb(0.01)),
+        (opt.OptaxOptimizer(optax.MultiSteps(optax.sgd(0.1), 3)), optax.MultiSteps(optax.sgd(0.1), 3)),
         (
             opt.OptaxOptimizer(INJECTED_ADAMW, no_decay="bias"),
             optax.adamw(0.01, weight_decay=0.3, mask=KERNELS),

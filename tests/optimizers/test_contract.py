@@ -147,7 +147,7 @@ def test_bfloat16_weights_get_float32_slots():
 
 def test_optax_state_is_kept_with_the_weight_that_it_belongs_to():
     slots = jax.eval_shape(
-        opt.as_optimizer(optax.adam(1)).initial_slots, {"b": jnp.ones(2), "a": jnp.ones(())}
+        opt.OptaxOptimizer(optax.adam(1)).initial_slots, {"b": jnp.ones(2), "a": jnp.ones(())}
     )
     assert jax.tree.map(jnp.shape, slots) == {
         "a": {"0.count": (), "0.mu": (), "0.nu": ()},
@@ -155,18 +155,37 @@ def test_optax_state_is_kept_with_the_weight_that_it_belongs_to():
     }
 
 
+def test_optaxs_random_keys_become_slots_that_a_checkpoint_can_hold():
+    noisy, ours = optax.add_noise(1.0, 0.5, key=3), ones("a")
+    optimizer, theirs = opt.OptaxOptimizer(noisy), ours
+    slots, state = optimizer.initial_slots(ours), noisy.init(theirs)
+    for step in range(2):
+        ours, slots, _ = optimizer.tree_update(step, ones("a"), ours, jax.tree.map(np.array, slots), {})
+        updates, state = noisy.update(ones("a"), state)
+        theirs = optax.apply_updates(theirs, updates)
+    assert ours == theirs
+
+
+def test_optax_may_need_real_weights_to_start():
+    assert opt.OptaxOptimizer(optax.lbfgs(0.1, linesearch=None)).opt_params == {}
+
+
+def test_an_infinite_limit_clips_nothing():
+    assert one_step(opt.SGD(1, clip_grad_norm=np.inf), ones("a"))[0] == {"a": 0}
+
+
 def test_optax_exposes_the_injected_numbers_that_it_does_not_schedule():
     sgd, scale = optax.inject_hyperparams(optax.sgd), optax.inject_hyperparams(optax.scale)
-    assert opt.as_optimizer(optax.sgd(1)).opt_params == {}
-    assert opt.as_optimizer(sgd(optax.constant_schedule(1.0), momentum=0.5)).opt_params == {"momentum": 0.5}
-    twice = opt.as_optimizer(optax.chain(scale(2.0), scale(-1.0)))
+    assert opt.OptaxOptimizer(optax.sgd(1)).opt_params == {}
+    assert opt.OptaxOptimizer(sgd(optax.constant_schedule(1.0), momentum=0.5)).opt_params == {"momentum": 0.5}
+    twice = opt.OptaxOptimizer(optax.chain(scale(2.0), scale(-1.0)))
     assert twice.opt_params == {"0.step_size": 2, "1.step_size": -1}
     assert one_step(twice, ones("a"), **{"0.step_size": 4.0})[0] == {"a": -3}
 
 
 def test_optax_with_a_mask_by_path_exposes_its_numbers_once_it_sees_the_weights():
     masked = optax.inject_hyperparams(optax.add_decayed_weights)(0.5, mask={"a": True, "b": False})
-    assert opt.as_optimizer(masked).tree_init(ones("a", "b"))[1] == {"weight_decay": 0.5}
+    assert opt.OptaxOptimizer(masked).tree_init(ones("a", "b"))[1] == {"weight_decay": 0.5}
 
 
 @pytest.mark.parametrize("build", [*BUILT_IN, opt.Adafactor, opt.OptaxOptimizer])
@@ -184,22 +203,24 @@ def test_gin_bindings_reach_only_their_own_optimizer():
 @pytest.mark.parametrize(
     ("act", "message"),
     [
-        (lambda: opt.SGD(-1), "SGD.learning_rate must be a number, at least 0, got -1"),
+        (lambda: opt.SGD(-1), "SGD needs learning_rate to be a number of at least 0, got -1"),
         (lambda: opt.SGD("1e-3"), "got '1e-3'"),
         (lambda: opt.SGD(float("nan")), "got nan"),
         (lambda: opt.SGD(lambda step: 1), "as lr_schedule"),
         (lambda: opt.SGD(clip_grad_norm=0), "clip_grad_norm"),
-        (lambda: opt.Adam(b2=1), "Adam.b2"),
-        (lambda: opt.SGLD(seed=0.5), "SGLD.seed"),
+        (lambda: opt.Adam(b2=1), "Adam needs b2 to be a number of at least 0 and below 1, got 1"),
+        (lambda: opt.SGLD(seed=0.5), "SGLD needs seed"),
+        (lambda: opt.SGLD(seed=2**32), "SGLD needs seed"),
+        (lambda: opt.SGD(float("inf")), "got inf"),
         (lambda: opt.SGD(frozen=[0]), "takes path patterns"),
         (lambda: opt.SGD(lr_multipliers=["a"]), "maps path patterns"),
         (lambda: opt.SGD(lr_multipliers={"a": -1}), r'lr_multipliers\["a"\]'),
         (lambda: opt.Adam(frozen="baias").tree_init(ones("bias")), 'Adam.frozen.*Did you mean "bias"'),
         (lambda: opt.Adam(no_decay="x").tree_init(ones("a")), "no_decay.*matches no weight"),
         (lambda: opt.Adam(lr_multipliers={"x": 1}).trainable(["a"]), "lr_multipliers.*matches no weight"),
-        (lambda: opt.as_optimizer(opt.Adam), "Call it first"),
-        (lambda: opt.as_optimizer(optax.adam), "Call it first"),
-        (lambda: opt.as_optimizer("adam"), "got 'adam'"),
+        (lambda: opt.OptaxOptimizer(opt.Adam), "Call it first"),
+        (lambda: opt.OptaxOptimizer(optax.adam), "Call it first"),
+        (lambda: opt.OptaxOptimizer("adam"), "got 'adam'"),
         (lambda: opt.OptaxOptimizer(optax.adamw(1), no_decay="a").tree_init(ones("a")), "inject_hyperparams"),
     ],
 )

@@ -137,7 +137,8 @@ def test_continuous_actions_stay_in_bounds_and_a_loss_that_overflows_stops_the_r
         (rl.DQN, {"env": "Pendulum-v1"}, r"Discrete actions, but Pendulum-v1 has Box\(-2.0"),
         (rl.DQN, {"replay_size": 100}, "replay_size must be at least"),
         (rl.PPO, {"batch_size": 100}, "must divide the 16 x 64 steps, got 100"),
-        (rl.PPO, {"gamma": 99}, "gamma to be from 0 to 1"),
+        (rl.PPO, {"gamma": 99}, "gamma to be a number of at least 0 and at most 1, got 99"),
+        (rl.A2C, {"reward_scale": "0.1"}, "A2C needs reward_scale"),
         (rl.A2C, {"rollout_length": 0}, "rollout_length"),
     ],
 )

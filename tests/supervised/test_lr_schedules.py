@@ -22,8 +22,11 @@ def test_agrees_with_trax(name, kwargs, expected):
 @pytest.mark.parametrize(
     ("ours", "from_zero"),
     [
-        (lr.warmup_and_cosine_decay(4, 1, 20, 0.1), optax.warmup_cosine_decay_schedule(0.2, 1, 4, 20, 0.1)),
-        (lr.warmup_and_linear_decay(0, 1, 20, 0.1), optax.linear_schedule(1, 0.1, 20)),
+        (
+            lr.warmup_and_cosine_decay(4, 1, 20, min_value=0.1),
+            optax.warmup_cosine_decay_schedule(0.2, 1, 4, 20, 0.1),
+        ),
+        (lr.warmup_and_linear_decay(0, 1, 20, min_value=0.1), optax.linear_schedule(1, 0.1, 20)),
         (lr.piecewise([5, 9], [1, 0.5, 0.1]), optax.piecewise_constant_schedule(1, {5: 0.5, 9: 0.2})),
         (lr.exponential_decay(2, 0.5, 4, min_value=0.1), optax.exponential_decay(2, 4, 0.5, end_value=0.1)),
         (lr.exponential_decay(2, 0.5, 4, staircase=True), optax.exponential_decay(2, 4, 0.5, staircase=True)),
@@ -48,12 +51,12 @@ def test_gin_binds_a_schedule():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: lr.constant("1e-3"), "constant.value must be a number"),
+        (lambda: lr.constant("1e-3"), "constant needs value to be a number"),
         (lambda: lr.constant(math.nan), "got nan"),
         (lambda: lr.warmup(-1, 1), "n_warmup_steps"),
         (lambda: lr.warmup_and_rsqrt_decay(1, -1), "max_value"),
         (lambda: lr.warmup_and_cosine_decay(1, 1, 0), "n_steps"),
-        (lambda: lr.warmup_and_linear_decay(1, 1, 5, min_value=2), "min_value must be a number from 0 to 1"),
+        (lambda: lr.warmup_and_linear_decay(1, 1, 5, min_value=2), "min_value .* at most 1, got 2"),
         (lambda: lr.piecewise([5], [1]), "one more value"),
         (lambda: lr.piecewise(5, [1, 2]), "two lists"),
         (lambda: lr.piecewise([5, 5], [1, 2, 3]), "must rise"),

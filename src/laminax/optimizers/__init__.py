@@ -4,7 +4,7 @@ from laminax.optimizers.adafactor import Adafactor
 from laminax.optimizers.adam import AdaBelief, Adam, AdamW
 from laminax.optimizers.base import Optimizer
 from laminax.optimizers.lion import Lion
-from laminax.optimizers.optax_wrapper import OptaxOptimizer, as_optimizer
+from laminax.optimizers.optax_wrapper import OptaxOptimizer
 from laminax.optimizers.rms_prop import RMSProp
 from laminax.optimizers.sgd import SGD, SGLD, Momentum
 from laminax.optimizers.sm3 import SM3
@@ -22,5 +22,4 @@ __all__ = [
     "OptaxOptimizer",
     "Optimizer",
     "RMSProp",
-    "as_optimizer",
 ]

@@ -1,14 +1,14 @@
 """Adafactor, which keeps a row and a column where Adam keeps a matrix."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.optimizers.formulas import average
-from laminax.optimizers.settings import require
-
-__all__ = ["Adafactor"]
 
 
 @configurable
@@ -51,11 +51,10 @@ class Adafactor(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0 and below 1", beta1=beta1, weight_decay_rate=weight_decay_rate)
-        require(
-            self, "above 0", decay_rate=decay_rate, clipping_threshold=clipping_threshold, epsilon1=epsilon1
-        )
-        require(self, "at least 0", weight_decay_n_steps=weight_decay_n_steps, epsilon2=epsilon2)
+        require_numbers(self, least=0, below=1, beta1=beta1, weight_decay_rate=weight_decay_rate)
+        require_numbers(self, above=0, decay_rate=decay_rate, epsilon1=epsilon1)
+        require_numbers(self, above=0, most=math.inf, clipping_threshold=clipping_threshold)
+        require_numbers(self, least=0, weight_decay_n_steps=weight_decay_n_steps, epsilon2=epsilon2)
         super().__init__(
             learning_rate,
             clip_grad_norm,

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.optimizers.formulas import average, decayed
-from laminax.optimizers.settings import require
 
 __all__ = ["AdaBelief", "Adam", "AdamW"]
 
@@ -40,8 +40,8 @@ class Adam(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0 and below 1", weight_decay_rate=weight_decay_rate, b1=b1, b2=b2)
-        require(self, "above 0", eps=eps)
+        require_numbers(self, least=0, below=1, weight_decay_rate=weight_decay_rate, b1=b1, b2=b2)
+        require_numbers(self, above=0, eps=eps)
         super().__init__(
             learning_rate,
             clip_grad_norm,
@@ -81,15 +81,15 @@ class AdamW(Optimizer):
         b1: float = 0.9,
         b2: float = 0.999,
         eps: float = 1e-8,
-        clip_grad_norm: float | None = None,
         *,
+        clip_grad_norm: float | None = None,
         frozen: Patterns = (),
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0", weight_decay=weight_decay)
-        require(self, "at least 0 and below 1", b1=b1, b2=b2)
-        require(self, "above 0", eps=eps)
+        require_numbers(self, least=0, weight_decay=weight_decay)
+        require_numbers(self, least=0, below=1, b1=b1, b2=b2)
+        require_numbers(self, above=0, eps=eps)
         super().__init__(
             learning_rate,
             clip_grad_norm,
@@ -135,9 +135,9 @@ class AdaBelief(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "above 0", eps=eps)
-        require(self, "at least 0 and below 1", b1=b1, b2=b2)
-        require(self, "at least 0", weight_decay=weight_decay)
+        require_numbers(self, above=0, eps=eps)
+        require_numbers(self, least=0, below=1, b1=b1, b2=b2)
+        require_numbers(self, least=0, weight_decay=weight_decay)
         super().__init__(
             learning_rate,
             clip_grad_norm,

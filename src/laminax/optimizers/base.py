@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from laminax import trees
-from laminax.arguments import is_number
+from laminax.arguments import is_number, require_numbers
 from laminax.errors import ConfigError, TrainingError
-from laminax.optimizers.settings import as_patterns, require
 from laminax.trees import Tree
 
 __all__ = ["Optimizer"]
@@ -61,26 +60,31 @@ class Optimizer:
         lr_multipliers: Multipliers = None,
         **init_opt_params: Any,
     ) -> None:
-        require(self, "at least 0", learning_rate=learning_rate)
+        if callable(learning_rate):
+            raise ConfigError(
+                f"{type(self).__name__} needs learning_rate to be a number. Give a schedule to the task, "
+                "as lr_schedule."
+            )
+        require_numbers(self, least=0, learning_rate=learning_rate)
         params = {"learning_rate": learning_rate, **init_opt_params}
         if clip_grad_norm is not None:
-            require(self, "above 0", clip_grad_norm=clip_grad_norm)
+            require_numbers(self, above=0, most=math.inf, clip_grad_norm=clip_grad_norm)
             params["clip_grad_norm"] = clip_grad_norm
         self.opt_params = {
             name: float(value) if is_number(value) else value for name, value in params.items()
         }
         self.slots: Slots = None
 
-        self.frozen = as_patterns(self, "frozen", frozen)
-        self.no_decay = as_patterns(self, "no_decay", no_decay)
+        self.frozen = _as_patterns(self, "frozen", frozen)
+        self.no_decay = _as_patterns(self, "no_decay", no_decay)
         if not isinstance(lr_multipliers, Mapping | None):
             raise ConfigError(
                 f'{type(self).__name__}.lr_multipliers maps path patterns to factors, as in {{"head": 10}},'
                 f" got {lr_multipliers!r}."
             )
         self.lr_multipliers = dict(lr_multipliers or {})
-        for pattern in as_patterns(self, "lr_multipliers", list(self.lr_multipliers)):
-            require(self, "at least 0", **{f'lr_multipliers["{pattern}"]': self.lr_multipliers[pattern]})
+        for pattern in _as_patterns(self, "lr_multipliers", list(self.lr_multipliers)):
+            require_numbers(self, least=0, **{f'lr_multipliers["{pattern}"]': self.lr_multipliers[pattern]})
 
     def init(self, weights: Array) -> Slots:
         """The slots of one weight: any tree of arrays, which `update` carries from step to step."""
@@ -205,6 +209,17 @@ class Optimizer:
     def _store(self, slots: Slots) -> None:
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(slots)):
             self.slots = slots
+
+
+def _as_patterns(owner: object, name: str, value: Any) -> tuple[str, ...]:
+    """One path pattern, several or None, as a tuple."""
+    patterns = tuple(value) if isinstance(value, list | tuple | set) else () if value is None else (value,)
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise ConfigError(
+            f'{type(owner).__name__}.{name} takes path patterns such as ["embedding", "block_*/bias"],'
+            f" got {value!r}."
+        )
+    return patterns
 
 
 def _describe(array: Array) -> str:

@@ -2,12 +2,10 @@
 
 import jax.numpy as jnp
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.optimizers.formulas import average, decayed
-from laminax.optimizers.settings import require
-
-__all__ = ["Lion"]
 
 
 @configurable
@@ -33,8 +31,8 @@ class Lion(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0", weight_decay=weight_decay)
-        require(self, "at least 0 and below 1", b1=b1, b2=b2)
+        require_numbers(self, least=0, weight_decay=weight_decay)
+        require_numbers(self, least=0, below=1, b1=b1, b2=b2)
         super().__init__(
             learning_rate,
             clip_grad_norm,

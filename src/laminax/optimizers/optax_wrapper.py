@@ -13,8 +13,6 @@ from laminax.errors import ConfigError
 from laminax.optimizers.base import ByPath, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.trees import Tree
 
-__all__ = ["OptaxOptimizer", "as_optimizer"]
-
 
 @configurable
 class OptaxOptimizer(Optimizer):
@@ -49,8 +47,8 @@ class OptaxOptimizer(Optimizer):
         super().__init__(0.0, clip_grad_norm, frozen=frozen, no_decay=no_decay, lr_multipliers=lr_multipliers)
         del self.opt_params["learning_rate"]
         self.transformation = transformation
-        # A mask or labels given as a dict fit only the real weights, which tree_init brings.
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        # Some start only from the real weights, which tree_init brings: L-BFGS, or a mask given as a dict.
+        with contextlib.suppress(ValueError, LookupError, TypeError):
             self._expose_hyperparameters({})
 
     def tree_init(self, weight_tree: Tree) -> tuple[Slots, dict[str, Any]]:
@@ -77,7 +75,10 @@ class OptaxOptimizer(Optimizer):
         if not weights:
             return {}
         layout = jax.eval_shape(self.transformation.init, weights)
-        leaves = [slots[path][name] for path, name in _places(layout, weights)]
+        leaves = [
+            jax.random.wrap_key_data(slots[path][name]) if _is_key(like) else slots[path][name]
+            for (path, name), like in zip(_places(layout, weights), jax.tree.leaves(layout), strict=True)
+        ]
 
         def run(params: Params) -> ByPath:
             state = jax.tree.unflatten(jax.tree.structure(layout), leaves)
@@ -122,8 +123,13 @@ def _by_weight(state: Tree, weights: ByPath) -> ByPath:
     slots: ByPath = {path: {} for path in weights}
     if weights:
         for (path, name), leaf in zip(_places(state, weights), jax.tree.leaves(state), strict=True):
-            slots[path][name] = leaf
+            slots[path][name] = jax.random.key_data(leaf) if _is_key(leaf) else leaf
     return slots
+
+
+def _is_key(leaf: Any) -> bool:
+    """Optax keeps typed random keys, which a checkpoint can hold only as their bits."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _injected(state: Tree) -> dict[str, tuple[dict[str, Any], str]]:

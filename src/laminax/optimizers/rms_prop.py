@@ -2,12 +2,10 @@
 
 import jax.numpy as jnp
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.optimizers.formulas import average
-from laminax.optimizers.settings import require
-
-__all__ = ["RMSProp"]
 
 
 @configurable
@@ -32,8 +30,8 @@ class RMSProp(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0 and below 1", gamma=gamma)
-        require(self, "above 0", eps=eps)
+        require_numbers(self, least=0, below=1, gamma=gamma)
+        require_numbers(self, above=0, eps=eps)
         super().__init__(
             learning_rate,
             clip_grad_norm,

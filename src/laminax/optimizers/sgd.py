@@ -4,12 +4,9 @@ import jax
 import jax.numpy as jnp
 
 from laminax import trees
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
-from laminax.errors import ConfigError
 from laminax.optimizers.base import Array, ByPath, Multipliers, Optimizer, Params, Patterns, Slots, Step
-from laminax.optimizers.settings import require
-
-__all__ = ["SGD", "SGLD", "Momentum"]
 
 
 @configurable
@@ -65,7 +62,7 @@ class Momentum(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0 and below 1", mass=mass, weight_decay_rate=weight_decay_rate)
+        require_numbers(self, least=0, below=1, mass=mass, weight_decay_rate=weight_decay_rate)
         super().__init__(
             learning_rate,
             clip_grad_norm,
@@ -106,16 +103,16 @@ class SGLD(Optimizer):
         self,
         learning_rate: float = 0.01,
         temperature: float = 1.0,
-        seed: int = 0,
         *,
+        seed: int = 0,
         clip_grad_norm: float | None = None,
         frozen: Patterns = (),
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0", temperature=temperature)
-        if not (hasattr(seed, "__index__") and 0 <= seed < 2**32):
-            raise ConfigError(f"SGLD.seed must be a whole number from 0 to 2**32 - 1, got {seed!r}.")
+        require_numbers(self, least=0, temperature=temperature)
+        require_counts(self, least=0, seed=seed)
+        require_numbers(self, below=2**32, seed=seed)
         super().__init__(
             learning_rate,
             clip_grad_norm,

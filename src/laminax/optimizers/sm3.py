@@ -6,12 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from laminax import trees
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
 from laminax.optimizers.formulas import average
-from laminax.optimizers.settings import require
-
-__all__ = ["SM3"]
 
 
 @configurable
@@ -43,9 +41,9 @@ class SM3(Optimizer):
         no_decay: Patterns = (),
         lr_multipliers: Multipliers = None,
     ) -> None:
-        require(self, "at least 0 and below 1", momentum=momentum)
-        require(self, "from 0 to 1", second_moment_averaging=second_moment_averaging)
-        require(self, "at least 0", weight_decay=weight_decay)
+        require_numbers(self, least=0, below=1, momentum=momentum)
+        require_numbers(self, least=0, most=1, second_moment_averaging=second_moment_averaging)
+        require_numbers(self, least=0, weight_decay=weight_decay)
         super().__init__(
             learning_rate,
             clip_grad_norm,

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.layers import Fn, Layer
 from laminax.layers.metrics.totals import like
@@ -71,7 +72,7 @@ class A2C(Agent):
         **settings: Any,
     ) -> None:
         super().__init__(env, n_envs, rollout_length, **settings)
-        self._require_fractions(gamma=gamma, lambda_=lambda_)
+        require_numbers(self, least=0, most=1, gamma=gamma, lambda_=lambda_)
         self._gamma, self._lambda = gamma, lambda_
         distribution = actor_critic.distribution_for(self.envs.action_space)
         self._build(

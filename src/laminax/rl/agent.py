@@ -4,7 +4,6 @@ import abc
 import functools
 import logging
 import math
-import numbers
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax import trees
-from laminax.arguments import require_counts
+from laminax.arguments import require_counts, require_numbers
 from laminax.checkpoints import Checkpoint
 from laminax.config import bindings, configurable
 from laminax.errors import ConfigError, TrainingError
@@ -22,7 +21,7 @@ from laminax.fastmath import random
 from laminax.layers import Layer, Serial, ToFloat
 from laminax.layers.base import files
 from laminax.layers.base.by_path import call_by_path
-from laminax.optimizers import as_optimizer
+from laminax.optimizers.optax_wrapper import as_optimizer
 from laminax.rl import saving
 from laminax.rl.actor import Actor
 from laminax.rl.distributions import Distribution
@@ -75,8 +74,9 @@ class Agent(BaseLoop):
         random_seed: int | None = None,
         **settings: Any,
     ) -> None:
-        self._require_counts(n_envs=n_envs, rollout_length=rollout_length)
-        self._require_counts(n_eval_episodes=n_eval_episodes, max_eval_length=max_eval_length)
+        require_counts(self, n_envs=n_envs, rollout_length=rollout_length)
+        require_counts(self, n_eval_episodes=n_eval_episodes, max_eval_length=max_eval_length)
+        require_numbers(self, reward_scale=reward_scale)
         if jax.process_count() > 1:
             raise ConfigError(f"{type(self).__name__} trains in one process. Leave --coordinator out.")
         self.stride, self._steps_shape = n_envs * rollout_length, (n_envs, rollout_length)
@@ -167,8 +167,8 @@ class Agent(BaseLoop):
     ) -> dict[str, float]:
         """Plays whole episodes with the likeliest actions. `on_frame` gets pictures of the first."""
         n_episodes = self._n_eval_episodes if n_episodes is None else n_episodes
-        self._require_counts(n_episodes=n_episodes)
-        require_counts(type(self).__name__, seed=seed, least=0)
+        require_counts(self, n_episodes=n_episodes)
+        require_counts(self, least=0, seed=seed)
         played = []
         for start in range(0, n_episodes, _MOST_EVAL_COPIES):
             watch = None if start else on_frame
@@ -237,15 +237,6 @@ class Agent(BaseLoop):
                 f"{cause}. None changed the weights. Lower the learning rate or reward_scale."
             )
         logging.getLogger("laminax").warning("%s, and were skipped.", cause)
-
-    def _require_counts(self, **counts: Any) -> None:
-        for name, count in counts.items():
-            require_counts(type(self).__name__, **{name: count})
-
-    def _require_fractions(self, **fractions: Any) -> None:
-        for name, it in fractions.items():
-            if not isinstance(it, numbers.Real) or not 0 <= float(it) <= 1:
-                raise ConfigError(f"{type(self).__name__} needs {name} to be from 0 to 1, got {it!r}.")
 
     # Serving `BaseLoop`.
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from laminax.arguments import require_counts
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Fn, Layer, Negate, Serial, WeightedSum
@@ -115,8 +115,7 @@ class Gaussian(Distribution):
         n_deviations = {None: 0, "shared": 1, "separate": self._n_means}
         if learn_std not in n_deviations:
             raise ConfigError(f'Gaussian.learn_std is None, "shared" or "separate", got {learn_std!r}.')
-        if learn_std is None and not std > 0:
-            raise ConfigError(f"Gaussian.std must be above 0, got {std!r}.")
+        require_numbers(self, above=0 if learn_std is None else None, std=std)
         self.n_inputs, self.noise_shape = self._n_means + n_deviations[learn_std], self.shape
 
     def noise(self, key: jax.Array, batch_shape: Sequence[int]) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Fn, Layer, Relu, Serial, SmoothL1Loss
@@ -98,9 +99,10 @@ class DQN(Agent):
         **settings: Any,
     ) -> None:
         super().__init__(env, n_envs, rollout_length, **settings)
-        self._require_counts(n_updates=n_updates, batch_size=batch_size, replay_size=replay_size)
-        self._require_counts(target_period=target_period, n_exploration_steps=n_exploration_steps)
-        self._require_fractions(gamma=gamma, final_epsilon=final_epsilon)
+        require_counts(self, n_updates=n_updates, batch_size=batch_size, replay_size=replay_size)
+        require_counts(self, target_period=target_period, n_exploration_steps=n_exploration_steps)
+        require_numbers(self, least=0, n_steps_before_learning=n_steps_before_learning)
+        require_numbers(self, least=0, most=1, gamma=gamma, final_epsilon=final_epsilon)
         if not is_a(space := self.envs.action_space, "Discrete"):
             raise ConfigError(f"DQN needs Discrete actions, but {self.envs.name} has {space}. Try PPO.")
         if replay_size < (least := max(self.stride, n_steps_before_learning)):

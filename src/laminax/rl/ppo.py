@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Fn, Layer
@@ -87,8 +88,8 @@ class PPO(Agent):
         **settings: Any,
     ) -> None:
         super().__init__(env, n_envs, rollout_length, **settings)
-        self._require_counts(n_epochs=n_epochs, batch_size=batch_size)
-        self._require_fractions(gamma=gamma, lambda_=lambda_)
+        require_counts(self, n_epochs=n_epochs, batch_size=batch_size)
+        require_numbers(self, least=0, most=1, gamma=gamma, lambda_=lambda_)
         if self.stride % batch_size:
             raise ConfigError(
                 f"PPO's batch_size must divide the {n_envs} x {rollout_length} steps, got {batch_size}."

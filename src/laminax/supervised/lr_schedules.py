@@ -4,10 +4,10 @@ import bisect
 import itertools
 import logging
 import math
-import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError, did_you_mean
 
@@ -34,7 +34,7 @@ def constant(value: float) -> Schedule:
     >>> constant(0.5)(1000)
     0.5
     """
-    _require("constant", value=value)
+    require_numbers("constant", least=0, value=value)
     return lambda step: float(value)
 
 
@@ -45,7 +45,7 @@ def warmup(n_warmup_steps: int, max_value: float) -> Schedule:
     >>> [warmup(3, 1.0)(step) for step in range(1, 6)]
     [0.25, 0.5, 0.75, 1.0, 1.0]
     """
-    _require("warmup", n_warmup_steps=n_warmup_steps, max_value=max_value)
+    require_numbers("warmup", least=0, n_warmup_steps=n_warmup_steps, max_value=max_value)
     return _after_warmup(n_warmup_steps, max_value, lambda step: max_value)
 
 
@@ -56,7 +56,7 @@ def warmup_and_rsqrt_decay(n_warmup_steps: int, max_value: float) -> Schedule:
     >>> [warmup_and_rsqrt_decay(3, 1.0)(step) for step in (1, 4, 16)]
     [0.25, 1.0, 0.5]
     """
-    _require("warmup_and_rsqrt_decay", n_warmup_steps=n_warmup_steps, max_value=max_value)
+    require_numbers("warmup_and_rsqrt_decay", least=0, n_warmup_steps=n_warmup_steps, max_value=max_value)
     return _after_warmup(
         n_warmup_steps, max_value, lambda step: max_value * math.sqrt((n_warmup_steps + 1) / step)
     )
@@ -64,7 +64,7 @@ def warmup_and_rsqrt_decay(n_warmup_steps: int, max_value: float) -> Schedule:
 
 @configurable
 def warmup_and_cosine_decay(
-    n_warmup_steps: int, max_value: float, n_steps: int, min_value: float = 0.0
+    n_warmup_steps: int, max_value: float, n_steps: int, *, min_value: float = 0.0
 ) -> Schedule:
     """Warms up, then falls along half a cosine. Stays at `min_value` once all `n_steps` are done.
 
@@ -76,7 +76,7 @@ def warmup_and_cosine_decay(
 
 @configurable
 def warmup_and_linear_decay(
-    n_warmup_steps: int, max_value: float, n_steps: int, min_value: float = 0.0
+    n_warmup_steps: int, max_value: float, n_steps: int, *, min_value: float = 0.0
 ) -> Schedule:
     """Warms up, then falls in a line. Stays at `min_value` once all `n_steps` are done.
 
@@ -99,8 +99,8 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Schedule:
         boundaries, values = list(boundaries), list(values)
     except TypeError:
         raise ConfigError(f"piecewise takes two lists, got {boundaries!r} and {values!r}.") from None
-    _require("piecewise", 1, **{f"boundaries[{i}]": step for i, step in enumerate(boundaries)})
-    _require("piecewise", **{f"values[{i}]": value for i, value in enumerate(values)})
+    require_numbers("piecewise", least=1, **{f"boundaries[{i}]": step for i, step in enumerate(boundaries)})
+    require_numbers("piecewise", least=0, **{f"values[{i}]": value for i, value in enumerate(values)})
     if len(values) != len(boundaries) + 1:
         raise ConfigError(f"piecewise needs one more value than boundaries, got {values} for {boundaries}.")
     if any(before >= after for before, after in itertools.pairwise(boundaries)):
@@ -113,6 +113,7 @@ def exponential_decay(
     initial_value: float,
     decay_factor: float,
     steps_per_decay: int,
+    *,
     staircase: bool = False,
     min_value: float = 0.0,
 ) -> Schedule:
@@ -121,10 +122,10 @@ def exponential_decay(
     >>> [exponential_decay(1.0, 0.25, steps_per_decay=2)(step) for step in (1, 2, 3)]
     [1.0, 0.5, 0.25]
     """
-    _require("exponential_decay", initial_value=initial_value)
-    _require("exponential_decay", 0, 1, decay_factor=decay_factor)
-    _require("exponential_decay", 1, steps_per_decay=steps_per_decay)
-    _require("exponential_decay", 0, initial_value, min_value=min_value)
+    require_numbers("exponential_decay", least=0, initial_value=initial_value)
+    require_numbers("exponential_decay", least=0, most=1, decay_factor=decay_factor)
+    require_numbers("exponential_decay", least=1, steps_per_decay=steps_per_decay)
+    require_numbers("exponential_decay", least=0, most=initial_value, min_value=min_value)
 
     def schedule(step: int) -> float:
         n_decays = max(step - 1, 0) / steps_per_decay
@@ -152,10 +153,14 @@ def multifactor(
     >>> multifactor("constant * linear_warmup", constant=2.0, warmup_steps=4)(1)
     0.5
     """
-    _require("multifactor", constant=constant, second_constant=second_constant, minimum=minimum)
-    _require("multifactor", warmup_steps=warmup_steps, second_constant_step=second_constant_step)
-    _require("multifactor", decay_factor=decay_factor)
-    _require("multifactor", 1, steps_per_decay=steps_per_decay, steps_per_cycle=steps_per_cycle)
+    require_numbers(
+        "multifactor", least=0, constant=constant, second_constant=second_constant, minimum=minimum
+    )
+    require_numbers(
+        "multifactor", least=0, warmup_steps=warmup_steps, second_constant_step=second_constant_step
+    )
+    require_numbers("multifactor", least=0, decay_factor=decay_factor)
+    require_numbers("multifactor", least=1, steps_per_decay=steps_per_decay, steps_per_cycle=steps_per_cycle)
     peak = max(warmup_steps, 1)
     known: dict[str, Schedule] = {
         "constant": lambda step: constant,
@@ -193,17 +198,16 @@ class ReduceOnPlateau:
         self,
         initial_value: float,
         metric: str = "loss",
+        *,
         mode: str = "min",
         factor: float = 0.1,
         patience: int = 10,
         min_delta: float = 0.0,
         min_value: float = 0.0,
     ) -> None:
-        _require("ReduceOnPlateau", initial_value=initial_value, patience=patience, min_delta=min_delta)
-        _require("ReduceOnPlateau", factor=factor)
-        _require("ReduceOnPlateau", 0, initial_value, min_value=min_value)
-        if not 0 < factor < 1:
-            raise ConfigError(f"ReduceOnPlateau.factor must be above 0 and below 1, got {factor!r}.")
+        require_numbers(self, least=0, initial_value=initial_value, patience=patience, min_delta=min_delta)
+        require_numbers(self, above=0, below=1, factor=factor)
+        require_numbers(self, least=0, most=initial_value, min_value=min_value)
         if mode not in ("min", "max"):
             raise ConfigError(f'ReduceOnPlateau.mode must be "min" or "max", got {mode!r}.')
         self.initial_value, self.factor, self.min_value = initial_value, factor, min_value
@@ -267,9 +271,9 @@ def _warmup_and_fall(
     min_value: float,
 ) -> Schedule:
     """`height` goes from 1 to 0 as the share done of the steps after the warm-up goes from 0 to 1."""
-    _require(owner, n_warmup_steps=n_warmup_steps, max_value=max_value)
-    _require(owner, 1, n_steps=n_steps)
-    _require(owner, 0, max_value, min_value=min_value)
+    require_numbers(owner, least=0, n_warmup_steps=n_warmup_steps, max_value=max_value)
+    require_numbers(owner, least=1, n_steps=n_steps)
+    require_numbers(owner, least=0, most=max_value, min_value=min_value)
 
     def falling(step: int) -> float:
         done = 1 if step > n_steps else (step - 1 - n_warmup_steps) / (n_steps - n_warmup_steps)
@@ -281,11 +285,3 @@ def _warmup_and_fall(
 
 def _cosine(done: float) -> float:
     return (1 + math.cos(math.pi * done)) / 2
-
-
-def _require(owner: str, low: float = 0, high: float = math.inf, /, **settings: Any) -> None:
-    for name, value in settings.items():
-        is_finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
-        if not (is_finite and low <= value <= high):
-            wanted = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise ConfigError(f"{owner}.{name} must be a number {wanted}, got {value!r}.")

@@ -7,7 +7,7 @@ from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Layer
-from laminax.optimizers import as_optimizer
+from laminax.optimizers.optax_wrapper import as_optimizer
 from laminax.supervised.feeds import Batch, Feed
 
 

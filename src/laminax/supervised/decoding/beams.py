@@ -4,21 +4,19 @@ Each row has `n_beams` places. A hypothesis that ends keeps its place, and the l
 others fill the rest. So one beam is greedy, and enough beams are an exhaustive search.
 """
 
-import math
-import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from laminax.arguments import require_counts
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Layer
 from laminax.supervised.decoding.choice import stepper_for
 from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
-from laminax.supervised.decoding.steppers import Given, Stepper, require_numbers
+from laminax.supervised.decoding.steppers import Given, Stepper, refuse_nan
 from laminax.supervised.decoding.traits import Traits
 from laminax.trees import Tree
 
@@ -34,6 +32,7 @@ def beam_search(
     max_length: int = 100,
     length_penalty: float = 1.0,
     accelerate: bool = True,
+    *,
     n_best: int | None = None,
     pad_id: int = 0,
 ) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -54,23 +53,20 @@ def beam_search(
     require_counts("beam_search", n_beams=n_beams, n_best=n_best, max_length=max_length)
     if n_best > n_beams:
         raise ConfigError(f"n_best can be at most n_beams, got {n_best} and {n_beams}.")
-    if not isinstance(length_penalty, numbers.Real) or not math.isfinite(length_penalty):
-        raise ConfigError(f"length_penalty must be a finite number, got {length_penalty!r}.")
+    require_numbers("beam_search", length_penalty=length_penalty)
     rules = _Rules(end_id(eos_id), np.int32(max_length), np.float32(length_penalty), np.int32(n_best))
     prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
     prompts.require_room(max_length)
 
     stepper, prompts = stepper_for(model, prompts), prompts.repeated(n_beams)
-    given, capacity = (
-        Given.of(model, prompts),
-        rounded_up(prompts.longest + max_length, prompts.traits.n_positions),
-    )
+    given = Given.of(model, prompts)
+    capacity = rounded_up(prompts.longest + max_length, prompts.traits.n_positions)
     memory, last = stepper.start(given, prompts, capacity)
     search = stepper.compiled(_search, static_argnames="capacity")
     beams, saw_nan = jax.device_get(
         search(given, memory, last.reshape(-1, n_beams), rules, capacity=capacity)
     )
-    require_numbers(saw_nan)
+    refuse_nan(saw_nan)
 
     rows, found = np.arange(len(beams.tokens)), []
     for places in np.argsort(-beams.scores(rules), axis=1, kind="stable").T[:n_best]:

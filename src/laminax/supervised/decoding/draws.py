@@ -1,15 +1,12 @@
 """Drawing a token from logits: greedy, or with a temperature, top-k and nucleus (Holtzman et al. 2020)."""
 
-import math
-import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from laminax.arguments import require_counts
-from laminax.errors import ConfigError
+from laminax.arguments import require_counts, require_numbers
 from laminax.fastmath import random
 
 _NO_TOP_K = 2**31 - 1
@@ -27,12 +24,9 @@ class Sampler(NamedTuple):
     def checked(
         cls, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> "Sampler":
-        if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
-            raise ConfigError(
-                f"temperature must be 0 (greedy) or a finite number above it, got {temperature!r}."
-            )
-        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
-            raise ConfigError(f"top_p must be above 0 and at most 1, got {top_p!r}.")
+        require_numbers("Decoding", least=0, temperature=temperature)
+        if top_p is not None:
+            require_numbers("Decoding", above=0, most=1, top_p=top_p)
         if top_k is not None:
             require_counts("Decoding", top_k=top_k)
         if seed is None:

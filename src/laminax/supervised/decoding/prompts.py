@@ -83,10 +83,10 @@ class Prompts:
         rows = [np.insert(row, 0, self.start_id) for row in self.rows] if self.traits.shifts else self.rows
         lengths = np.array([len(row) - 1 for row in rows], np.int32)
         width = rounded_up(int(lengths.max()), capacity) if lengths.any() else 1
-        return padded([row[:-1] for row in rows], width), lengths, np.array([row[-1] for row in rows])
+        return _padded([row[:-1] for row in rows], width), lengths, np.array([row[-1] for row in rows])
 
 
-def padded(rows: list[np.ndarray], width: int) -> np.ndarray:
+def _padded(rows: list[np.ndarray], width: int) -> np.ndarray:
     batch = np.zeros((len(rows), width), np.int32)
     for line, row in zip(batch, rows, strict=True):
         line[: len(row)] = row
@@ -102,7 +102,7 @@ def _source(inputs: Any, traits: Traits) -> np.ndarray:
     width, limit = max(map(len, rows)), traits.n_source_positions
     if width > limit:
         raise ConfigError(f"A source has {width} tokens, but the model has {limit} positions.")
-    return padded(rows, rounded_up(width, limit) if traits.ignores_source_padding else width)
+    return _padded(rows, rounded_up(width, limit) if traits.ignores_source_padding else width)
 
 
 def _rows_of_ids(inputs: Any, vocab_size: int) -> list[np.ndarray]:

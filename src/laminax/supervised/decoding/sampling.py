@@ -14,7 +14,7 @@ from laminax.layers import Layer
 from laminax.supervised.decoding.choice import stepper_for
 from laminax.supervised.decoding.draws import Sampler
 from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
-from laminax.supervised.decoding.steppers import FullPasses, Given, Stepper, require_numbers
+from laminax.supervised.decoding.steppers import FullPasses, Given, Stepper, refuse_nan
 from laminax.supervised.decoding.traits import UNLIMITED, Traits
 from laminax.trees import Tree
 
@@ -33,6 +33,7 @@ def autoregressive_sample(
     accelerate: bool = True,
     eval_mode: bool = False,
     eval_min_length: int = 1,
+    *,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
@@ -75,6 +76,7 @@ def autoregressive_sample_stream(
     accelerate: bool = True,
     eval_mode: bool = False,
     eval_min_length: int = 1,
+    *,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
@@ -133,7 +135,7 @@ class _Job:
                 progress, tokens = advance(
                     given, progress, self.sampler, self.end_id, stop, capacity=capacity
                 )
-                require_numbers(progress.saw_nan)
+                refuse_nan(progress.saw_nan)
                 n_new, has_ended = int(progress.n_drawn) - n_drawn, np.array(progress.has_ended)
                 drawn.append(np.asarray(tokens)[:, :n_new].copy())
                 n_drawn += n_new

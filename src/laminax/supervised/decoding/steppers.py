@@ -116,7 +116,7 @@ class FullPasses(Stepper):
         return jax.tree.map(lambda held: held[origins], memory)
 
 
-def require_numbers(saw_nan: Any) -> None:
+def refuse_nan(saw_nan: Any) -> None:
     if saw_nan:
         raise LayerError(
             "The model's logits are NaN, so no token can be chosen. Its training may have diverged."
