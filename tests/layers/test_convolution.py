@@ -34,8 +34,9 @@ def convolved(x, kernel, strides=(1, 1), widths=NONE):
         ((1, 1), (2, 3), "SAME", NONE),
     ],
 )
-def test_a_convolution_sums_over_each_window(size, strides, padding, widths):
-    x, layer = floats(2, 6, 7, 3), tl.Conv(4, size, strides, padding, use_bias=False)
+@pytest.mark.parametrize("n_channels", [3, 8], ids=["as a product", "as a convolution"])
+def test_a_convolution_sums_over_each_window(size, strides, padding, widths, n_channels):
+    x, layer = floats(2, 6, 7, n_channels), tl.Conv(4, size, strides, padding, use_bias=False)
     np.testing.assert_allclose(run(layer, x), convolved(x, layer.weights, strides, widths), atol=1e-5)
 
 

@@ -20,6 +20,8 @@ from laminax.layers.windows import Padding, checked_window, per_axis, with_one_b
 from laminax.shapes import ShapeDtype
 
 _IMAGES, _SEQUENCES = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
+# On a CPU, XLA trains a convolution of one cell, or of so few values a window, slower than a matrix product.
+_SMALL_PATCH = 32
 
 
 @configurable
@@ -72,10 +74,10 @@ class Conv(Affine):
         return x.shape[self._axes[0].index("C") - len(self._axes[0])]
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        if math.prod(self._window.shape) == 1 and self._axes in (_IMAGES, _SEQUENCES):
-            # XLA's gradient of such a convolution is several times slower on a CPU than that of a product.
-            (pixels,) = self._window.cells(self._window.pad(x))
-            return precision.matmul(pixels, kernel.reshape(-1, self._filters))
+        is_small = math.prod(self._window.shape) == 1 or kernel.size <= _SMALL_PATCH * self._filters
+        if is_small and self._axes in (_IMAGES, _SEQUENCES):
+            patches = jnp.concatenate(self._window.cells(self._window.pad(x)), axis=-1)
+            return precision.matmul(patches, kernel.reshape(-1, self._filters))
         sizes = [x.shape[self._axes[0].index(axis)] for axis in self._axes[1] if axis not in "IO"]
         convolve = functools.partial(
             jax.lax.conv_general_dilated,
