@@ -1,5 +1,7 @@
+import importlib
 import math
 import pathlib
+import sys
 
 import gin
 import pytest
@@ -84,3 +86,53 @@ def test_a_run_folder_is_never_imported_from(tmp_path):
 def test_each_shipped_config_parses_and_names_what_it_trains(name):
     config.parse(name)
     assert bindings.referent("train.model") or bindings.referent("train.agent")
+
+
+def test_a_full_gin_name_is_a_public_import_path():
+    config.parse()
+    names = [name.rpartition(".") for name, _ in gin.config._REGISTRY.items() if name.startswith("laminax.")]
+    assert len(names) > 200
+    private = {
+        f"{module}.{name}"
+        for module, _, name in names
+        if name not in getattr(importlib.import_module(module), "__all__", ())
+    }
+    # These have names only so that a run's config.gin can refer to them; the last is a doctest's.
+    private -= {it for it in private if it.rpartition(".")[0] == "laminax.pipelines"}
+    assert private <= {"laminax.models.imported", "laminax.config.registry.greeting"}
+
+
+def test_a_comment_may_follow_an_include(tmp_path):
+    (tmp_path / "a.gin").write_text("include 'lm_small'  # It's the one called \"small\".\n")
+    config.parse(tmp_path / "a.gin")
+    assert bindings.referent("train.model") == "laminax.models.TransformerLM"
+
+
+def test_gins_lock_and_interactive_mode_are_left_as_they_were():
+    def defined_late():
+        pass
+
+    gin.finalize()
+    with gin.config.interactive_mode():
+        config.configurable(defined_late)
+        assert gin.config._INTERACTIVE_MODE
+    with pytest.raises(KeyError), config.isolated():
+        raise KeyError
+    assert gin.config_is_locked()
+
+
+def test_a_default_that_a_config_repeats_is_no_change():
+    config.parse(bindings=["Adam.b1 = 0.9", "Adam.b2 = 0.9"])
+    assert [bindings.is_changed(f"Adam.{it}") for it in ("b1", "b2", "eps")] == [False, True, False]
+
+
+def test_a_file_is_imported_once_unless_it_failed(tmp_path, capsys):
+    path = tmp_path / "my-parts.py"
+    path.write_text("1 / 0")
+    with pytest.raises(ZeroDivisionError):
+        config.import_file(path)
+    path.write_text("print('ran')")
+    config.import_file(path)
+    config.import_file(path)
+    del sys.modules["my_parts"]
+    assert capsys.readouterr().out == "ran\n"

@@ -1,6 +1,7 @@
 """Configuration by gin. No other part of laminax imports it."""
 
-from laminax.config.bindings import bind, import_file, isolated
+from laminax.config.bindings import bind, isolated
+from laminax.config.importing import import_file
 from laminax.config.parsing import parse, shipped
 from laminax.config.registry import configurable
 

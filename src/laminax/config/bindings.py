@@ -2,24 +2,22 @@
 
 import contextlib
 import copy
-import importlib.util
+import inspect
 import re
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import gin
 from gin import config as internals
 
-from laminax.arguments import PathLike
+from laminax.config.registry import unlocked
 from laminax.errors import ConfigError
 
 GIVEN_ALONE: set[tuple[str, str, str]] = set()  # Scope, configurable and argument.
 
 
 @contextlib.contextmanager
-def isolated(inherit: bool = False) -> Iterator[None]:
+def isolated(*, inherit: bool = False) -> Iterator[None]:
     """Starts from no bindings, unless it inherits them, and afterwards puts back those that there were."""
     stores: list[Any] = [
         internals._CONFIG,
@@ -36,7 +34,7 @@ def isolated(inherit: bool = False) -> Iterator[None]:
             store.clear()
         internals._CONFIG.update(inherited)
         GIVEN_ALONE.update(still_unused)
-        with gin.unlock_config():
+        with unlocked():
             yield
     finally:
         for store, contents in zip(stores, saved, strict=True):
@@ -61,6 +59,17 @@ def is_bound(key: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_changed(key: str) -> bool:
+    """Whether the config gives this another value than its default. A run's config.gin binds the defaults."""
+    name, _, argument = key.rpartition(".")
+    if not is_bound(key):
+        return False
+    target = internals._REGISTRY.get_match(name.rpartition("/")[2]).wrapped
+    function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
+    parameter = inspect.signature(function).parameters.get(argument)
+    return parameter is None or written(key) != parameter.default
 
 
 def value(key: str, default: Any = None) -> Any:
@@ -108,30 +117,3 @@ def supplies(key: str, given: Any) -> bool:
     return isinstance(bound, internals.ConfigurableReference) and (
         bound.evaluate or bound.scoped_configurable_fn is given
     )
-
-
-def import_file(name: PathLike) -> None:
-    """Runs a user's Python file, or imports a module by name, so that gin knows its configurables."""
-    path = Path(name)
-    if not path.is_file():
-        if (
-            path.suffix == ".py"
-            or len(path.parts) > 1
-            or not importlib.util.find_spec(path.name.split(".")[0])
-        ):
-            raise ConfigError(f'There is no Python file or module "{name}" to import.')
-        importlib.import_module(path.name)
-        return
-    if (loaded := sys.modules.get(path.stem)) is not None:
-        if Path(getattr(loaded, "__file__", "") or "").resolve() == path.resolve():
-            return
-        raise ConfigError(f'A module called "{path.stem}" is already imported. Rename {path}.')
-    spec = importlib.util.spec_from_file_location(path.stem.replace("-", "_"), path.resolve())
-    if spec is None or spec.loader is None:
-        raise ConfigError(f"{path} is not a Python file.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # So that it can import its neighbours.
-    try:
-        spec.loader.exec_module(module)
-    finally:
-        sys.path.remove(str(path.resolve().parent))

@@ -6,9 +6,8 @@ import inspect
 import io
 import os
 import re
-import sys
 import tokenize
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,14 @@ from gin import config as internals  # gin has no public way to list its names; 
 
 from laminax.arguments import PathLike
 from laminax.config.bindings import GIVEN_ALONE
+from laminax.config.importing import importing_from
 from laminax.config.registry import original_error
 from laminax.errors import ConfigError, did_you_mean
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 
 _ROOMS = ("data", "layers", "models", "optimizers", "supervised", "rl", "pipelines")
-_INCLUDE = re.compile(r"""^include\s+["'](.+)["'].*$""", re.MULTILINE)
+_INCLUDE = re.compile(r"""^include\s+["'](.+?)["'][ \t]*(?:#.*)?$""", re.MULTILINE)
 _TRAX_IMPORT = re.compile(r"^(import|from)\s+trax\b.*$", re.MULTILINE)
 # gin has a `constant` of its own, which no config ever means.
 _BARE_CONSTANT = re.compile(r"(@|^)constant(?=\.value\b|\s*$|\(\))", re.MULTILINE)
@@ -73,7 +73,7 @@ def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ..
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not a gin file: it is not UTF-8 or UTF-16 text.") from None
     n_lines = 0
-    with _importing_from(path.parent):
+    with _with_its_modules(path.parent):
         for index, piece in enumerate(_INCLUDE.split(re.sub(r"\r\n?", "\n", text))):
             if index % 2:
                 parse_file(_find(piece, path.parent), skip_unknown, (*including, path.resolve()))
@@ -92,17 +92,10 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def _with_its_modules(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Lets a config import the modules beside it. A run folder may come from anyone, so it cannot."""
     is_run = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl"))
-    added = [] if is_run or folder == SHIPPED else [str(folder.resolve())]
-    sys.path.extend(added)
-    try:
-        yield
-    finally:
-        for entry in added:
-            del sys.path[len(sys.path) - 1 - sys.path[::-1].index(entry)]
+    return contextlib.nullcontext() if is_run or folder == SHIPPED else importing_from(folder)
 
 
 def parse_text(text: str, path: Path | None = None, skip_unknown: bool = False) -> None:

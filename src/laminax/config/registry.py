@@ -1,16 +1,30 @@
 """Making functions and classes configurable, while their exceptions stay as they were raised."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import gin
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-# Trax's gin names for these rooms leave out the file: `trax.layers.Dense`.
-_FLAT_ROOMS = ("laminax.layers", "laminax.models", "laminax.optimizers", "laminax.data", "laminax.rl")
+# A run's config.gin stores full names, so they are public import paths: `laminax.layers.Dense`, whichever
+# file defines it. Here a file, or a folder above it, is given the module that exports its names.
+_PUBLIC_MODULES = {
+    "laminax.data": "laminax.data",
+    "laminax.layers": "laminax.layers",
+    "laminax.models": "laminax.models",
+    "laminax.optimizers": "laminax.optimizers",
+    "laminax.pipelines": "laminax.pipelines",
+    "laminax.rl.advantages": "laminax.rl.advantages",
+    "laminax.rl": "laminax.rl",
+    "laminax.supervised.callbacks": "laminax.supervised.callbacks",
+    "laminax.supervised.decoding": "laminax.supervised.decoding",
+    "laminax.supervised.loop": "laminax.supervised.training",
+    "laminax.supervised.tasks": "laminax.supervised.training",
+}
 
 
 def configurable(target: Target) -> Target:
@@ -22,13 +36,32 @@ def configurable(target: Target) -> Target:
     >>> greeting()
     'hello'
     """
-    module = next((room for room in _FLAT_ROOMS if target.__module__.startswith(room)), target.__module__)
-    with gin.config.interactive_mode():  # A notebook cell that runs twice defines its names twice.
-        registered: Any = gin.configurable(module=module)(target)
+    with unlocked(), _allowing_redefinition():  # A room may be first used after `gin.finalize()`.
+        registered: Any = gin.configurable(module=_public_module(target.__module__))(target)
     if isinstance(registered, type):
         registered.__init__ = _keeping_errors(registered.__init__)  # type: ignore[misc]
         return cast(Target, registered)
     return cast(Target, _keeping_errors(registered))
+
+
+def _public_module(module: str) -> str:
+    return next((it for under, it in _PUBLIC_MODULES.items() if f"{module}.".startswith(f"{under}.")), module)
+
+
+@contextlib.contextmanager
+def unlocked() -> Iterator[None]:
+    """`gin.unlock_config`, which by itself does not lock again after an exception."""
+    unlocking = gin.unlock_config()
+    unlocking.__enter__()
+    try:
+        yield
+    finally:
+        unlocking.__exit__(None, None, None)
+
+
+def _allowing_redefinition() -> contextlib.AbstractContextManager[None]:
+    """A notebook cell that runs twice defines its names twice. gin's context would end the user's own."""
+    return contextlib.nullcontext() if gin.config._INTERACTIVE_MODE else gin.config.interactive_mode()
 
 
 def _keeping_errors(function: Callable[..., Any]) -> Callable[..., Any]:
