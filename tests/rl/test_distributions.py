@@ -60,8 +60,8 @@ def test_samples_follow_the_distribution_at_each_temperature():
 
     @jax.jit
     def draw(temperature):
-        return rl.Categorical(2).sample(logits, temperature, KEY), rl.Gaussian(std=2).sample(
-            means, temperature, KEY
+        return rl.Categorical(2).sample(logits, temperature, key=KEY), rl.Gaussian(std=2).sample(
+            means, temperature, key=KEY
         )
 
     for temperature, share in [(1.0, 0.8), (0.5, 0.64 / 0.68), (0.0, 1)]:

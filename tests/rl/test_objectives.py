@@ -64,7 +64,7 @@ def test_the_joint_losses_agree_with_hand_calculations():
     assert_gives(
         [rest - (2.4 - 0.8 + 5) / 3, rest - np.log([0.5, 0.3, 0.1]) @ [2, -1, 5] / 3],
         lambda: [
-            rl.PPOJointLoss(CHOICE, 0.2, **settings)((LOGITS, VALUES, ACTIONS, OLD, gains, RETURNS)),
+            rl.PPOJointLoss(CHOICE, epsilon=0.2, **settings)((LOGITS, VALUES, ACTIONS, OLD, gains, RETURNS)),
             rl.A2CJointLoss(CHOICE, **settings)((LOGITS, VALUES, ACTIONS, gains, RETURNS)),
         ],
     )

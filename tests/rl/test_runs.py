@@ -1,5 +1,7 @@
 """Agents as runs: trained from a config, killed, resumed, replayed, and spread over devices."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ def assert_resumes_from_its_checkpoint(run):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("run")
+    folder = tmp_path_factory.mktemp("first_home")
     with config.isolated():
         training.configure("dqn_cartpole", overrides=[*SMALL_DQN, "train.steps = 512"])
         training.train(folder)
@@ -62,6 +64,35 @@ def test_a_replay_gives_the_last_eval_line_and_a_film_of_an_episode(run, tmp_pat
     with Image.open(tmp_path / "films" / "cart.gif") as film:
         assert film.size == (600, 400)
         assert 1 < film.n_frames <= 2 * values["episode_length"]
+
+
+def test_a_moved_run_opens_plays_and_resumes_with_no_false_warning(run, tmp_path, caplog):
+    moved = shutil.copytree(run, tmp_path / "moved")
+    assert not [it for it in moved.rglob("*") if it.is_file() and run.name.encode() in it.read_bytes()]
+    hidden = run.rename(tmp_path / "hidden")
+    try:
+        jax.tree.map(assert_array_equal, laminax.load(moved).named_weights(), runs.read(hidden).weights)
+        assert agents.evaluate(moved)["return"] == RunFolder(hidden).lines()[-1]["return"]
+        training.configure(moved / "config.gin", overrides=["train.steps = 640"])
+        training.train(moved)
+        assert not run.exists()
+    finally:
+        hidden.rename(run)
+    assert runs.read(moved).state["memory/replay/cursor"] == 640 - 600
+    assert caplog.messages == [f"Resuming {moved} from step 512."]
+
+
+def test_a_checkpoint_holds_the_names_of_format_1(run):
+    saved = runs.read(run)
+    fields = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
+    assert {name for name in saved.state if name.startswith(("memory/", "model/"))} == {
+        *(f"memory/replay/rows/{it}" for it in fields),
+        *(f"memory/replay/{it}" for it in ("size", "cursor")),
+        *(f"memory/target_weights/{it}" for it in saved.weights),
+        *(f"model/observations/{it}" for it in ("mean", "variance", "count")),
+    }
+    assert saved.extras.keys() >= {"input_signature", "optimizer", "tally", "open_returns"}
+    assert list(trees.named_leaves(rl.make_env(rl.JaxCartPole).reset(0))) == ["states", "ages", "keys"]
 
 
 def test_a_loaded_model_normalises_raw_observations(run):

@@ -11,7 +11,6 @@ from laminax.rl.environments import make_env
 from laminax.rl.jax_envs import JaxEnv
 from laminax.rl.normalization import RunningNorm
 from laminax.rl.ppo import PPO, PPOJointLoss
-from laminax.rl.replay import Replay
 from laminax.rl.rollouts import Environments, Rollout
 from laminax.rl.spaces import Box, Discrete
 
@@ -33,7 +32,6 @@ __all__ = [
     "LogLoss",
     "PPOJointLoss",
     "QLoss",
-    "Replay",
     "Rollout",
     "RunningNorm",
     "advantages",

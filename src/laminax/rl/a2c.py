@@ -19,12 +19,11 @@ from laminax.rl.rollouts import Rollout
 from laminax.supervised.state import TrainState
 from laminax.trees import Tree
 
-__all__ = ["A2C", "A2CJointLoss"]
-
 
 @configurable
 def A2CJointLoss(
     distribution: Distribution,
+    *,
     value_loss_coeff: float = 0.5,
     entropy_coeff: float = 0.0,
     normalize_advantages: bool = False,

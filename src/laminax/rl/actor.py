@@ -14,8 +14,6 @@ from laminax.layers.combinators.stack import as_stack
 from laminax.rl.distributions import Distribution
 from laminax.rl.rollouts import Environments, Rollout
 
-__all__ = ["Actor"]
-
 Variables: TypeAlias = tuple[Named, Named]  # A model's weights and state.
 
 _STEPS_A_CALL = 50
@@ -56,6 +54,7 @@ class Actor:
     def play(
         self,
         envs: Environments,
+        *,
         seed: int = 0,
         max_length: int = 10_000,
         on_frame: Callable[[np.ndarray], Any] | None = None,

@@ -1,7 +1,7 @@
 """Returns, and estimators of how much better an action did than expected. Arrays are `[batch, time]`.
 
-An estimator is `f(rewards, returns, values, dones, discount_mask=None, final_values=None)`. It leaves out
-the last `margin` steps, which only serve the ones before them.
+An estimator is `f(rewards, returns, values, dones, discount_mask=None, *, final_values=None)`. It leaves
+out the last `margin` steps, which only serve the ones before them.
 
     dones: The step ended its episode. Nothing later counts towards it.
     discount_mask: Zero where a step passes no time, so that what follows it is not discounted.
@@ -73,6 +73,7 @@ def monte_carlo(gamma: float, margin: int) -> Estimator:
         values: Any,
         dones: Any,
         discount_mask: Any = None,
+        *,
         final_values: Any = None,
     ) -> jax.Array:
         gammas = _decays(gamma, discount_mask, rewards)
@@ -98,6 +99,7 @@ def td_k(gamma: float, margin: int) -> Estimator:
         values: Any,
         dones: Any,
         discount_mask: Any = None,
+        *,
         final_values: Any = None,
     ) -> jax.Array:
         gammas, finals = _decays(gamma, discount_mask, rewards), _finals(dones, final_values)
@@ -125,6 +127,7 @@ def gae(gamma: float, margin: int, lambda_: float = 0.95) -> Estimator:
         values: Any,
         dones: Any,
         discount_mask: Any = None,
+        *,
         final_values: Any = None,
     ) -> jax.Array:
         next_values = jnp.where(dones, _finals(dones, final_values), jnp.roll(values, -1, axis=1))

@@ -39,14 +39,12 @@ from laminax.supervised.state import TrainState
 from laminax.supervised.trainer_lib import made
 from laminax.trees import Tree
 
-__all__ = ["Agent"]
-
 _MOST_EVAL_COPIES = 32
 
 
 @configurable
 class Agent(BaseLoop):
-    """A loop whose steps are the environment's. A subclass defines `_learn`, and starts itself with `_build`.
+    """What `PPO`, `A2C` and `DQN` share: a loop whose steps are the environment's.
 
     Args:
         env: What `make_env` takes as a name; None for the one that gin binds there.
@@ -106,7 +104,7 @@ class Agent(BaseLoop):
         self.optimizer = as_optimizer(made(optimizer))
         if self._lr_schedule and "learning_rate" not in self.optimizer.opt_params:
             raise ConfigError("A schedule reaches an Optax transformation only through inject_hyperparams.")
-        if self._lr_schedule and bindings.is_bound(f"{type(self.optimizer).__name__}.learning_rate"):
+        if self._lr_schedule and bindings.is_changed(f"{type(self.optimizer).__name__}.learning_rate"):
             logging.getLogger("laminax").warning(
                 "The optimizer's learning_rate has no effect, because %s.lr_schedule_fn sets the rate. "
                 "Change the schedule, or bind it to None.",
@@ -125,7 +123,7 @@ class Agent(BaseLoop):
             self._digest = jax.jit(self._digest, donate_argnums=1)  # type: ignore[method-assign]
         self._resume()
 
-    # What a subclass defines.
+    # What a subclass defines. Its constructor ends with `_build`.
 
     @abc.abstractmethod
     def _learn(
@@ -162,6 +160,7 @@ class Agent(BaseLoop):
     def evaluate(
         self,
         n_episodes: int | None = None,
+        *,
         seed: int = 0,
         on_frame: Callable[[np.ndarray], Any] | None = None,
     ) -> dict[str, float]:
@@ -173,7 +172,9 @@ class Agent(BaseLoop):
         for start in range(0, n_episodes, _MOST_EVAL_COPIES):
             watch = None if start else on_frame
             envs = self._eval_envs(n_envs=min(n_episodes - start, _MOST_EVAL_COPIES), render=bool(watch))
-            played.append(self.actor.play(envs, seed + start, self._max_eval_length, watch))
+            played.append(
+                self.actor.play(envs, seed=seed + start, max_length=self._max_eval_length, on_frame=watch)
+            )
         returns, lengths = np.concatenate(played, axis=1)
         return {"return": float(returns.mean()), "episode_length": float(lengths.mean())}
 

@@ -10,8 +10,6 @@ from laminax.config import configurable
 from laminax.extras import import_extra
 from laminax.rl.spaces import Discrete
 
-__all__ = ["JaxCartPole"]
-
 GRAVITY, FORCE, SECONDS_A_STEP = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5
 TRACK_END, MOST_TILT = 2.4, math.radians(12)

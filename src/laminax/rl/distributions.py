@@ -48,7 +48,9 @@ class Distribution(abc.ABC):
     def entropy(self, inputs: jax.Array) -> jax.Array:
         """In nats."""
 
-    def sample(self, inputs: jax.Array, temperature: float = 1.0, key: jax.Array | None = None) -> jax.Array:
+    def sample(
+        self, inputs: jax.Array, temperature: float = 1.0, *, key: jax.Array | None = None
+    ) -> jax.Array:
         """A draw for each row. With no `key`, NumPy's global generator picks one; under `jit`, give it."""
         key = jax.random.PRNGKey(np.random.randint(2**31)) if key is None else key
         return self.choose(inputs, temperature * self.noise(key, inputs.shape[:-1]))

@@ -25,8 +25,6 @@ from laminax.rl.spaces import is_a
 from laminax.supervised.feeds import Batch
 from laminax.supervised.state import TrainState
 
-__all__ = ["DQN", "QLoss", "q_targets"]
-
 
 @configurable
 def QLoss() -> Layer:

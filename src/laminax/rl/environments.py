@@ -11,14 +11,14 @@ from laminax.errors import ConfigError
 from laminax.rl.gymnasium_envs import GymnasiumEnvironments, registered
 from laminax.rl.jax_envs import JaxEnv, JaxEnvironments
 from laminax.rl.rollouts import Environments
-
-__all__ = ["make_env"]
+from laminax.rl.spaces import is_a
 
 
 @configurable
 def make_env(
     name: Any = "CartPole-v1",
     n_envs: int = 1,
+    *,
     options: Mapping[str, Any] | None = None,
     render: bool = False,
 ) -> Environments:
@@ -47,7 +47,7 @@ def _copies(name: Any, n_envs: int, options: dict[str, Any], render: bool) -> En
     first = name(**options) if callable(name) else name
     if isinstance(first, JaxEnv) and (callable(name) or not options):
         return JaxEnvironments(first, n_envs)
-    if not callable(name) or not hasattr(first, "observation_space"):
+    if not callable(name) or not is_a(first, "Env"):
         raise ConfigError(
             "make_env needs a Gymnasium id, a function that makes one environment, or a JaxEnv with no "
             f"options; got {first!r}. A JaxEnv has action_space, max_episode_steps, reset, observe and step."

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from laminax.errors import ConfigError, MissingExtraError
+from laminax.errors import ConfigError, DataError, MissingExtraError
 from laminax.extras import import_extra
 from laminax.rl.rollouts import Environments, PolicyFn, Rollout
 from laminax.rl.spaces import for_environment, is_a
@@ -14,68 +14,73 @@ from laminax.shapes import ShapeDtype
 
 
 class GymnasiumEnvironments(Environments):
-    """The position is the copies' observations; the rest of their state is inside Gymnasium."""
+    """The position is the copies' observations; the rest of their state is inside Gymnasium.
+
+    It gives what a `SyncVectorEnv` does with same-step autoreset. That one would also batch the infos, which
+    fails if they differ in shape, and would let `reset` overwrite an episode's last observation.
+    """
 
     is_pure = False
 
     def __init__(self, name: str, make_one: Callable[[], Any], n_envs: int) -> None:
-        gymnasium = _gymnasium(name)
-
-        def with_array_observations() -> Any:
-            space = (env := make_one()).observation_space
-            if not _is_numeric(space):
-                raise ConfigError(
-                    f"{name} has the observation space {space}, which is not numbers of a fixed size. "
-                    "An observation wrapper can turn it into a Box."
-                )
-            is_array = is_a(space, "Box") and space.shape
-            return env if is_array else gymnasium.wrappers.FlattenObservation(env)
-
-        # By default a copy resets on the step after its episode's last, which is then no transition at all.
-        self._envs = gymnasium.vector.SyncVectorEnv(
-            [with_array_observations] * n_envs, autoreset_mode=gymnasium.vector.AutoresetMode.SAME_STEP
-        )
-        self.name, self.n_envs, self.action_space = name, n_envs, self._envs.single_action_space
-        self.frames_per_second = self._envs.metadata.get("render_fps") or self.frames_per_second
-        space = self._envs.single_observation_space
+        self._copies = [_with_array_observations(name, make_one()) for _ in range(n_envs)]
+        if len({id(env.unwrapped) for env in self._copies}) < n_envs:
+            raise ConfigError(f"The function that makes {name} must make a new one each time it is called.")
+        first = self._copies[0]
+        self.name, self.n_envs, self.action_space = name, n_envs, first.action_space
+        self.frames_per_second = first.metadata.get("render_fps") or self.frames_per_second
+        space = first.observation_space
         self.observation_signature = ShapeDtype(
             space.shape, np.uint8 if space.dtype == np.uint8 else np.float32
         )
 
     def reset(self, seed: int) -> np.ndarray:
-        return self._checked(self._envs.reset(seed=seed)[0])
+        seen = [self._own(env.reset(seed=int(seed) + index)[0]) for index, env in enumerate(self._copies)]
+        self.require_finite("an observation", position := np.array(seen))
+        return position
 
     def rollout(self, position: np.ndarray, policy: PolicyFn, noise: Any) -> tuple[np.ndarray, Rollout]:
         steps = []
         for noise_now in np.asarray(noise).swapaxes(0, 1).copy():
-            observations = position
-            actions = np.asarray(policy(observations, noise_now))
-            position, rewards, terminated, truncated, infos = self._envs.step(
-                for_environment(actions, self.action_space)
-            )
-            reached = position = self._checked(position)
-            if "final_obs" in infos:
-                reached, has_ended = position.copy(), infos["_final_obs"]
-                reached[has_ended] = np.stack(infos["final_obs"][has_ended])
-                self.require_finite("an observation", reached)
-            self.require_finite("a reward", rewards := rewards.astype(np.float32))
-            steps.append((observations, actions, rewards, reached, terminated, truncated))
+            position, step = self._step(position, np.asarray(policy(position, noise_now)))
+            steps.append(step)
         return position, Rollout(*(np.stack(field, axis=1) for field in zip(*steps, strict=True)))
 
     def render(self, position: np.ndarray) -> np.ndarray:
         with _naming_missing_packages(self.name):
-            picture = self._envs.envs[0].render()
+            picture = self._copies[0].render()
         if not isinstance(picture, np.ndarray):
             raise ConfigError(f'{self.name} draws no pictures. It needs the render mode "rgb_array".')
         return picture
 
     def close(self) -> None:
-        self._envs.close()
+        for env in self._copies:
+            env.close()
 
-    def _checked(self, observations: np.ndarray) -> np.ndarray:
-        observations = observations.astype(self.observation_signature.dtype, copy=False)
-        self.require_finite("an observation", observations)
-        return observations
+    def _step(self, observations: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, Rollout]:
+        fitted = for_environment(actions, self.action_space).astype(self.action_space.dtype)
+        reached, rewards = np.empty_like(observations), np.empty(self.n_envs, np.float32)
+        terminated, truncated = np.empty((2, self.n_envs), bool)
+        for index, (env, action) in enumerate(zip(self._copies, fitted, strict=True)):
+            seen, rewards[index], terminated[index], truncated[index], _ = env.step(action)
+            reached[index] = self._own(seen)
+        position = reached.copy()
+        for ended in np.flatnonzero(terminated | truncated):
+            position[ended] = self._own(self._copies[ended].reset()[0])
+        self.require_finite("an observation", reached)
+        self.require_finite("an observation", position)
+        self.require_finite("a reward", rewards)
+        return position, Rollout(observations, actions, rewards, reached, terminated, truncated)
+
+    def _own(self, seen: Any) -> np.ndarray:
+        """A copy of one observation, which must have its space's shape."""
+        signature = self.observation_signature
+        if (observation := np.array(seen, signature.dtype)).shape != signature.shape:
+            raise DataError(
+                f"{self.name} gave an observation of shape {observation.shape}, but its observation_space "
+                f"has {signature.shape}."
+            )
+        return observation
 
 
 def registered(name: str, options: Mapping[str, Any]) -> Any:
@@ -99,6 +104,15 @@ def _naming_missing_packages(name: str) -> Iterator[None]:
         yield
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise MissingExtraError(f'The environment "{name}" needs another package: {error}') from None
+
+
+def _with_array_observations(name: str, env: Any) -> Any:
+    if not _is_numeric(space := env.observation_space):
+        raise ConfigError(
+            f"{name} has the observation space {space}, which is not numbers of a fixed size. "
+            "An observation wrapper can turn it into a Box."
+        )
+    return env if is_a(space, "Box") and space.shape else _gymnasium(name).wrappers.FlattenObservation(env)
 
 
 def _is_numeric(space: Any) -> bool:

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax.arguments import require_counts
 from laminax.errors import ConfigError
 from laminax.rl.rollouts import Environments, PolicyFn, Rollout
 from laminax.rl.spaces import for_environment
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
-
-__all__ = ["JaxEnv"]
 
 
 @runtime_checkable
@@ -50,6 +49,7 @@ class JaxEnvironments(Environments):
     def __init__(self, env: JaxEnv, n_envs: int) -> None:
         self.name, self.n_envs, self.action_space = type(env).__name__, n_envs, env.action_space
         self.frames_per_second = getattr(env, "frames_per_second", self.frames_per_second)
+        require_counts(env, max_episode_steps=env.max_episode_steps)
         self._env = env
         seen = jax.eval_shape(lambda: env.observe(env.reset(jax.random.PRNGKey(0))))
         if not getattr(seen, "shape", ()):
@@ -58,7 +58,7 @@ class JaxEnvironments(Environments):
         self._start = jax.jit(self._started)
 
     def reset(self, seed: int) -> Position:
-        return self._start(np.array([0, seed], np.uint32))
+        return self._start(np.array(divmod(int(seed), 2**32), np.uint32))
 
     def _started(self, key: jax.Array) -> Position:
         first, later = jax.random.split(key, (2, self.n_envs))

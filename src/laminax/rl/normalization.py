@@ -8,8 +8,6 @@ from laminax.layers import Layer
 from laminax.layers.initializers import filled
 from laminax.shapes import ShapeDtype
 
-__all__ = ["RunningNorm"]
-
 
 @configurable
 class RunningNorm(Layer):
@@ -25,7 +23,7 @@ class RunningNorm(Layer):
 
     state_names = ("mean", "variance", "count")
 
-    def __init__(self, limit: float = 10.0, mode: str = "train", name: str | None = None) -> None:
+    def __init__(self, limit: float = 10.0, *, mode: str = "train", name: str | None = None) -> None:
         super().__init__(name=name)
         self._limit, self._mode = limit, mode
 

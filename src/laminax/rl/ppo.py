@@ -19,12 +19,11 @@ from laminax.rl.rollouts import Rollout
 from laminax.supervised.state import TrainState
 from laminax.trees import Tree
 
-__all__ = ["PPO", "PPOJointLoss"]
-
 
 @configurable
 def PPOJointLoss(
     distribution: Distribution,
+    *,
     epsilon: float = 0.2,
     value_loss_coeff: float = 0.5,
     entropy_coeff: float = 0.0,

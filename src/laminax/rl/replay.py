@@ -8,8 +8,6 @@ import numpy as np
 
 from laminax.trees import Tree
 
-__all__ = ["Replay"]
-
 
 class Replay(NamedTuple):
     """A ring of rows, each a tree of arrays. New rows take the places of the oldest.

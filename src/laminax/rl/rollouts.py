@@ -10,8 +10,6 @@ import numpy as np
 from laminax.errors import DataError
 from laminax.shapes import ShapeDtype
 
-__all__ = ["Environments", "Rollout"]
-
 # From each copy's observation and noise to its action.
 PolicyFn: TypeAlias = Callable[[Any, Any], Any]
 

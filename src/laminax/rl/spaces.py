@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["Box", "Discrete"]
-
 
 @dataclasses.dataclass(frozen=True)
 class Discrete:
@@ -24,8 +22,8 @@ class Discrete:
 class Box:
     """Arrays of floats between two bounds.
 
-    >>> for_environment(np.array([[0.5, -3.0]]), Box(-1, 1, (2,))).tolist()
-    [[0.5, -1.0]]
+    >>> Box(-1, 1, (2,)).dtype
+    dtype('float32')
     """
 
     low: Any
