@@ -44,4 +44,5 @@ nav:
       - reference/optimizers.md
       - reference/data.md
       - reference/rl.md
+      - reference/pipelines.md
       - reference/tools.md

@@ -151,7 +151,7 @@ def main(*jobs):
         ]
         report("BERT-Base over SST-2's 872 dev sentences, warm", race(contenders, n_rounds))
     if "predict" in jobs:
-        from laminax.models.pretrained import save_pretrained
+        from laminax.models import save_pretrained
 
         with tempfile.TemporaryDirectory() as folder:
             save_pretrained(*imported_base(), folder)

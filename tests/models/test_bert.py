@@ -27,7 +27,7 @@ def test_the_default_sizes_have_the_weight_count_of_bert_base():
 )
 def test_pooling_leaves_out_the_padding(pooling, normalize, expected):
     sequence, mask = np.array([[[-2, 2], [-4, 6], [9, 9]]], np.float32), np.array([[True, True, False]])
-    pooled = jax.jit(models.BERTEmbeddingHead(pooling, normalize))((None, sequence, mask))
+    pooled = jax.jit(models.BERTEmbeddingHead(pooling, normalize=normalize))((None, sequence, mask))
     np.testing.assert_allclose(pooled, [expected], rtol=1e-6)
 
 

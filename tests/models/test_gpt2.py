@@ -5,7 +5,7 @@ import pytest
 from laminax.errors import CheckpointError, ConfigError
 from laminax.models import BERT, GPT2, from_pretrained
 from laminax.supervised.decoding import autoregressive_sample
-from tests.models.pretrained.samples import gpt2_forward, write_gpt2
+from tests.models.pretrained.samples import gpt2_forward, write_files, write_gpt2
 
 IDS = [3, 4, 0, 1, 2]
 
@@ -43,3 +43,14 @@ def test_another_attention_or_family_is_refused(tmp_path):
         BERT(init_checkpoint=write_gpt2(tmp_path))
     with pytest.raises(CheckpointError, match="scale_attn_by_inverse_layer_idx"):
         from_pretrained(write_gpt2(tmp_path, scale_attn_by_inverse_layer_idx=True))
+
+
+def test_the_tokenizers_config_decides_on_a_leading_space_as_in_transformers(tmp_path):
+    from_pretrained(write_gpt2(tmp_path))[1].save(tmp_path)
+    write_files(tmp_path, {"tokenizer_config.json": {"add_prefix_space": True}})
+    assert from_pretrained(tmp_path)[1].encode("ab") == [4]
+
+
+def test_a_config_that_names_another_file_of_weights_is_refused(tmp_path):
+    with pytest.raises(CheckpointError, match="transformers_weights"):
+        from_pretrained(write_gpt2(tmp_path, transformers_weights="other.safetensors"))

@@ -7,7 +7,7 @@ import laminax
 from laminax import cli, configurable, optimizers
 from laminax import layers as tl
 from laminax.errors import CheckpointError, ConfigError
-from laminax.pipelines.convert import convert
+from laminax.pipelines import convert
 from laminax.supervised import Loop, TrainTask, decoding
 from tests.trax_parity import cases, observe, saved_models
 

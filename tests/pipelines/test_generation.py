@@ -142,7 +142,7 @@ def test_bleu_scores_the_held_out_pairs_or_two_files(shouter, tmp_path):
 @pytest.mark.parametrize(
     ("run", "flags", "message"),
     [
-        ("writer", ["--top-p", 2], "top_p must be above 0 and at most 1, got 2.0"),
+        ("writer", ["--top-p", 2], "top_p to be a number above 0 and at most 1, got 2.0"),
         ("writer", ["--temperature", -1], "got -1.0"),
         ("writer", ["--max-tokens", 0], "max_tokens to be a whole number of at least 1, got 0"),
         ("writer", ["--prompt", "a\udcff"], "is not valid Unicode"),

@@ -7,7 +7,7 @@ import pytest
 import laminax
 from laminax import config
 from laminax.checkpoints import CheckpointStore
-from laminax.pipelines import training
+from laminax.pipelines import evaluate, training
 from laminax.supervised.run_folder import RunFolder
 from tests.processes import TINY_LM, output_of, sets, started, wait_until
 from tests.supervised import small_runs
@@ -75,5 +75,5 @@ def test_lm_small_learns_shakespeare_in_both_precisions(shared_data, tmp_path):
             ]
     assert losses["float32"] <= 1.90
     assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.03)
-    assert training.evaluate(tmp_path / "float32")["loss"] == pytest.approx(losses["float32"], abs=1e-5)
+    assert evaluate(tmp_path / "float32")["loss"] == pytest.approx(losses["float32"], abs=1e-5)
     assert laminax.load(tmp_path / "bfloat16").named_weights()["logits/kernel"].dtype == "float32"

@@ -1,19 +1,22 @@
 """The `laminax` command. Each module in `commands` is a subcommand: its function `command`."""
 
+import functools
 import importlib
 import logging
 import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
 
 import typer
 
 import laminax
 from laminax.cli import commands
 from laminax.errors import LaminaxError
+
+__all__ = ["main"]
 
 _ANYWHERE = ("--debug", "--no-tuning")
 
@@ -30,22 +33,32 @@ def _common_options(
         bool, typer.Option("--no-tuning", help="Leave the allocator alone, and cache no compiled programs.")
     ] = False,
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
     """Deep learning from layer combinators, on JAX."""
-    if not no_tuning:
+
+
+def _tuned(command: Callable[..., None]) -> Callable[..., None]:
+    """Tuning imports JAX, so it waits until the command's own arguments, such as `--help`, have been read."""
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
         laminax.tune_cpu()
         laminax.cache_compilations()
+        command(**arguments)
+
+    return run
 
 
-def application() -> typer.Typer:
+def _application(tunes: bool) -> typer.Typer:
     app = typer.Typer(
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback()(_common_options)
     for module in pkgutil.iter_modules(commands.__path__):
-        app.command(module.name)(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
+        app.command(module.name)(_tuned(command) if tunes else command)
     return app
 
 
@@ -57,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     try:
-        application()(arguments, prog_name="laminax")
+        _application(tunes="--no-tuning" not in arguments)(arguments, prog_name="laminax")
     except Exception as error:
         print(traceback.format_exc() if "--debug" in arguments else _message(error), file=sys.stderr)
         _exit_with_failure()

@@ -1,7 +1,7 @@
 """Arguments that several commands take."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,3 +29,8 @@ Text = Annotated[
 TextPair = Annotated[
     str | None, typer.Option("--text-pair", metavar="COLUMN", help="A second text for each row.")
 ]
+
+
+def given(**settings: Any) -> dict[str, Any]:
+    """Those that the user gave, which leaves the others to gin and to the library's defaults."""
+    return {name: value for name, value in settings.items() if value is not None}

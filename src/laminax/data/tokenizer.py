@@ -8,8 +8,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Self
 
-import tokenizers
-
 from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.data.output_files import replacing, writing
@@ -36,6 +34,8 @@ class Tokenizer:
     """
 
     def __init__(self, definition: str, name: str = "The tokenizer's definition") -> None:
+        import tokenizers
+
         self.definition, self._name = definition, name
         with failing_as(DataError, f"{name} is not a valid {FILE_NAME}"):
             built: Any = tokenizers.Tokenizer.from_str(_for_the_library(definition))

@@ -16,17 +16,10 @@ from laminax.models.gated_mlp import GatedMLPLM
 from laminax.models.gpt2 import GPT2
 from laminax.models.mlp import MLP
 from laminax.models.position_lookup import PositionLookupTransformerLM
-from laminax.models.pretrained import (
-    BERTTokenizer,
-    Description,
-    Encoding,
-    GPT2Tokenizer,
-    Pretrained,
-    from_pretrained,
-    pretrained_tokenizer,
-    save_jax_export,
-    save_pretrained,
-)
+from laminax.models.pretrained.description import Description, Pretrained
+from laminax.models.pretrained.exporting import save_jax_export, save_pretrained
+from laminax.models.pretrained.importing import from_pretrained, pretrained_tokenizer
+from laminax.models.pretrained.tokenizer import BERTTokenizer, Encoding, GPT2Tokenizer
 from laminax.models.reformer import ReformerLM
 from laminax.models.resnet import Resnet50, WideResnet
 from laminax.models.rl import Policy, PolicyAndValue, Quality, Value

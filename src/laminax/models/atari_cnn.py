@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from laminax.config import configurable
 from laminax.layers import Branch, Concatenate, Conv, Dense, Flatten, Fn, Relu, Serial, ShiftRight
 
+__all__ = ["AtariCnn"]
+
 
 @configurable
 def AtariCnn(

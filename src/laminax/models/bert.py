@@ -52,6 +52,7 @@ def BERT(
     head: Head | None = None,
     init_checkpoint: PathLike | None = None,
     mode: str = "eval",
+    *,
     dropout: float = 0.1,
     attention_dropout: float = 0.1,
     ff_activation: Callable[[], Layer] = Gelu,

@@ -29,7 +29,7 @@ SMALL_NORMAL = RandomNormalInitializer(0.02)
 
 
 @configurable
-def BERTClassifierHead(n_classes: int, dropout: float = 0.1) -> Serial:
+def BERTClassifierHead(n_classes: int, *, dropout: float = 0.1) -> Serial:
     """Logits `[batch, n_classes]` for each text.
 
     >>> from laminax.shapes import ShapeDtype
@@ -40,7 +40,7 @@ def BERTClassifierHead(n_classes: int, dropout: float = 0.1) -> Serial:
 
 
 @configurable
-def BERTRegressionHead(dropout: float = 0.1) -> Serial:
+def BERTRegressionHead(*, dropout: float = 0.1) -> Serial:
     """One number for each text: `[batch]`."""
     return Serial(
         Select([0], n_in=2),
@@ -51,13 +51,13 @@ def BERTRegressionHead(dropout: float = 0.1) -> Serial:
 
 
 @configurable
-def BERTTaggingHead(n_classes: int, dropout: float = 0.1) -> Serial:
+def BERTTaggingHead(n_classes: int, *, dropout: float = 0.1) -> Serial:
     """Logits `[batch, length, n_classes]` for each token."""
     return Serial(Select([1], n_in=2), Dropout(dropout), Dense(n_classes, SMALL_NORMAL, name="tagger"))
 
 
 @configurable
-def BERTEmbeddingHead(pooling: str = "mean", normalize: bool = False) -> Layer:
+def BERTEmbeddingHead(pooling: str = "mean", *, normalize: bool = False) -> Layer:
     """One vector `[batch, d_model]` for each text, from its tokens without the padding.
 
     >>> sequence, mask = jnp.array([[[1.0], [3.0], [9.0]]]), jnp.array([[True, True, False]])

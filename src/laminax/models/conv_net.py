@@ -11,6 +11,7 @@ def ConvNet(
     filters: Sequence[int] = (32, 64),
     d_hidden: int = 128,
     n_classes: int = 10,
+    *,
     dropout: float = 0.25,
     mode: str = "train",
 ) -> Serial:

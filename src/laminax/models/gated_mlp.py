@@ -11,6 +11,7 @@ def GatedMLPLM(
     d_ff: int = 2048,
     n_layers: int = 6,
     max_len: int = 256,
+    *,
     dropout: float = 0.1,
     mode: str = "train",
 ) -> Serial:

@@ -49,6 +49,7 @@ def GPT2(
     n_layers: int = 12,
     n_heads: int = 12,
     max_len: int = 1024,
+    *,
     dropout: float = 0.1,
     attention_dropout: float = 0.1,
     embedding_dropout: float = 0.1,

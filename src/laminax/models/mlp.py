@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from laminax.config import configurable
 from laminax.layers import Dense, Flatten, Layer, Relu, Serial
 
+__all__ = ["MLP"]
+
 
 @configurable
 def MLP(

@@ -29,6 +29,8 @@ from laminax.layers import (
     SinCosPositionalEncoding,
 )
 
+__all__ = ["ReformerLM"]
+
 _D_SRU = 32
 
 

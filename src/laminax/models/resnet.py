@@ -17,6 +17,8 @@ from laminax.layers import (
     ToFloat,
 )
 
+__all__ = ["Resnet50", "WideResnet"]
+
 
 @configurable
 def Resnet50(

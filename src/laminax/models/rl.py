@@ -23,6 +23,8 @@ from laminax.layers import (
     Tanh,
 )
 
+__all__ = ["Policy", "PolicyAndValue", "Quality", "Value"]
+
 Part: TypeAlias = Callable[..., Any] | None
 
 

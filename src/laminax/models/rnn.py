@@ -20,6 +20,8 @@ from laminax.layers import (
 )
 from laminax.layers.recurrent import GRU, LSTM, LSTMCell, Recurrent
 
+__all__ = ["GRULM", "RNNLM", "LSTMSeq2SeqAttn"]
+
 
 @configurable
 def RNNLM(

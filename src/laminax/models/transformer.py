@@ -34,6 +34,8 @@ from laminax.layers import (
 )
 from laminax.layers.core.linear import JoinedDense
 
+__all__ = ["Transformer", "TransformerDecoder", "TransformerEncoder", "TransformerLM"]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Parts:
@@ -118,6 +120,7 @@ def TransformerLM(
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
     ff_activation: Callable[[], Layer] = Relu,
+    *,
     tie_embeddings: bool = False,
     remat: bool = False,
 ) -> Serial:
@@ -218,6 +221,7 @@ def Transformer(
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
     ff_activation: Callable[[], Layer] = Relu,
+    *,
     tie_embeddings: bool = False,
     scale_embeddings: bool = False,
 ) -> Serial:

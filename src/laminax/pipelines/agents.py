@@ -18,9 +18,6 @@ from laminax.rl import Agent
 from laminax.supervised import runs
 from laminax.supervised.trainer_lib import KEY
 
-__all__ = ["evaluate", "is_agent"]
-
-
 _SHORTEST_FRAME_MS = 20  # Viewers show a quicker one for a tenth of a second.
 
 
@@ -61,7 +58,7 @@ def evaluate(
             raise ConfigError(f"{run} did not train an agent, so it has no episodes to play.")
         agent: Agent = make_agent(progress=False)
         runs.load(run, agent.model, step=step)
-        values = agent.evaluate(n_episodes, seed, keep if gif else None)
+        values = agent.evaluate(n_episodes, seed=seed, on_frame=keep if gif else None)
     if gif:
         _save_gif(frames, gif, agent.envs.frames_per_second)
     return values

@@ -9,21 +9,18 @@ from pathlib import Path
 from typing import Any, Self
 
 from laminax.arguments import PathLike, require_counts
-from laminax.checkpoints import CheckpointStore
 from laminax.data import ByteTokenizer, Tokenizer
 from laminax.data.tokenizer import FILE_NAME
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.layers import Fn, Layer, Serial
 from laminax.layers.base import files
 from laminax.models import from_pretrained
+from laminax.pipelines.opening import best_step, is_run, load_model
 from laminax.supervised import runs
 from laminax.supervised.decoding import autoregressive_sample_stream
 from laminax.supervised.decoding.traits import Traits
-from laminax.supervised.run_folder import RunFolder
 
-__all__ = ["TextModel", "generate"]
-
-log = logging.getLogger("laminax")
+logger = logging.getLogger("laminax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +34,10 @@ class TextModel:
     context: int | None = None  # How many positions a run was trained on.
 
     @classmethod
-    def open(cls, run_or_model: PathLike, step: int | str | None = None) -> Self:
+    def open(cls, run_or_model: PathLike, *, step: int | str | None = None) -> Self:
         """Loads a run, at `step` or else its best or newest checkpoint, or a pretrained model."""
         name, folder = os.fspath(run_or_model), Path(run_or_model).expanduser()
-        if step is not None or _is_run(folder):
+        if step is not None or is_run(folder):
             return cls._from_run(name, folder, step)
         try:
             model, tokenizer = from_pretrained(name)
@@ -54,8 +51,8 @@ class TextModel:
 
     @classmethod
     def _from_run(cls, name: str, folder: Path, step: int | str | None) -> Self:
-        step = runs.require_checkpoints(folder).best_step() if step is None else step
-        model, signature = runs.load(folder, step=step), files.signature_in(runs.read(folder, step))
+        step = best_step(folder) if step is None else step
+        model, signature = load_model(folder, step), files.signature_in(runs.read(folder, step))
         tokens = signature[-1] if isinstance(signature, tuple | list) else signature
         if model.n_in > 2 or len(getattr(tokens, "shape", ())) != 2 or tokens.dtype.kind not in "iu":
             raise ConfigError(f"{name} was not trained to predict tokens, so it does not generate text.")
@@ -73,9 +70,11 @@ class TextModel:
 
     @property
     def translates(self) -> bool:
+        """Whether it reads a source, and so is for `translate` and not for `generate`."""
         return self.model.n_in == 2
 
     def encode(self, text: str) -> list[int]:
+        """The text's ids, with none added."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -84,8 +83,9 @@ class TextModel:
 
 
 def generate(
-    source: TextModel | PathLike,
+    run_or_model: TextModel | PathLike,
     prompt: str = "",
+    *,
     max_tokens: int = 200,
     temperature: float = 1.0,
     top_k: int | None = None,
@@ -98,13 +98,13 @@ def generate(
     more of the text than it saw at once in training. It stops early at an end-of-text token.
     """
     require_counts("Decoding", max_tokens=max_tokens)
-    writer = source if isinstance(source, TextModel) else TextModel.open(source)
+    writer = run_or_model if isinstance(run_or_model, TextModel) else TextModel.open(run_or_model)
     if writer.translates:
         raise ConfigError(f"{writer.name} translates, so it cannot continue a text.")
     ids = writer.encode(prompt)
     if writer.context and len(ids) >= writer.context:
         message = "The prompt has %d tokens and the run was trained on %d at a time, so only its end is read."
-        log.warning(message, len(ids), writer.context)
+        logger.warning(message, len(ids), writer.context)
     steps = autoregressive_sample_stream(
         writer.model,
         [ids],
@@ -127,10 +127,6 @@ def _after(n_characters: int, pieces: Iterable[str]) -> Iterator[str]:
         if rest := piece[n_characters:]:
             yield rest
         n_characters = max(n_characters - len(piece), 0)
-
-
-def _is_run(folder: Path) -> bool:
-    return folder.is_dir() and ((folder / RunFolder.CONFIG).exists() or bool(CheckpointStore(folder).steps()))
 
 
 def _within(model: Layer, tokenizer: Any) -> Layer:

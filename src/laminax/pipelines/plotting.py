@@ -10,12 +10,10 @@ from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.extras import import_extra
 from laminax.supervised.run_folder import RunFolder
 
-__all__ = ["plot"]
-
 _STYLES = {"train": {"linestyle": "--", "alpha": 0.6}, "eval": {"marker": "o", "markersize": 3}}
 
 
-def plot(runs: Sequence[PathLike], output: PathLike, metrics: Sequence[str] = ()) -> list[str]:
+def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[str] = ()) -> list[str]:
     """Draws a panel for each metric and a colour for each run, and returns the metrics' names.
 
     By default they are the loss and whatever the runs evaluated.
@@ -57,8 +55,9 @@ def plot(runs: Sequence[PathLike], output: PathLike, metrics: Sequence[str] = ()
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
+    output = Path(output_path).expanduser()
     with writing(output):
-        Path(output).parent.mkdir(parents=True, exist_ok=True)
+        output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi=120)
     return names
 

@@ -2,11 +2,9 @@
 
 import collections
 import logging
-import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from laminax import config
 from laminax.arguments import PathLike, require_counts
@@ -18,23 +16,23 @@ from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
 from laminax.pipelines.generation import TextModel
+from laminax.pipelines.paths import output_name
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.decoding import beam_search
 from laminax.supervised.decoding.prompts import rounded_up
 from laminax.supervised.decoding.traits import Traits
 
-__all__ = ["bleu", "translate", "translate_file"]
-
 DEFAULT_BEAMS = 4
 _HYPOTHESES_AT_ONCE = 128
 _REPORT_EVERY = 2000
 _LINE_BREAKS = re.compile("[\n\r\v\f\x1c-\x1e\x85\u2028\u2029]+")  # All that `str.splitlines` cuts at.
-log = logging.getLogger("laminax")
+logger = logging.getLogger("laminax")
 
 
 def translate(
     run: TextModel | PathLike,
     lines: Sequence[str],
+    *,
     n_beams: int = DEFAULT_BEAMS,
     max_tokens: int | None = None,
 ) -> list[str]:
@@ -63,10 +61,10 @@ def translate(
             text = translator.tokenizer.decode(ids[: [*ids, END_ID].index(END_ID)])
             translations[index] = _LINE_BREAKS.sub(" ", text).strip()
             if (n_done := n_done + 1) % _REPORT_EVERY == 0:
-                log.info("Translated %d of %d lines.", n_done, len(sources))
+                logger.info("Translated %d of %d lines.", n_done, len(sources))
     if unfinished:
         message = "%d of %d translations were cut at the most tokens allowed, first line %d."
-        log.warning(message, len(unfinished), len(sources), min(unfinished))
+        logger.warning(message, len(unfinished), len(sources), min(unfinished))
     return translations
 
 
@@ -74,17 +72,15 @@ def translate_file(
     run: TextModel | PathLike,
     input_path: PathLike,
     output_path: PathLike,
+    *,
     n_beams: int = DEFAULT_BEAMS,
     max_tokens: int | None = None,
 ) -> int:
     """Translates a file line by line, and counts the lines. The output appears whole or not at all."""
-    lines, name = read_lines(input_path), os.fspath(output_path)
-    with suppress(OSError):
-        if os.path.samefile(input_path, name):
-            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
+    lines, name = read_lines(input_path), output_name(output_path, input_path)
     translator = _translator(run)
     with replacing(name) as file:
-        translations = translate(translator, lines, n_beams, max_tokens)
+        translations = translate(translator, lines, n_beams=n_beams, max_tokens=max_tokens)
         with writing(name):
             file.write("".join(f"{line}\n" for line in translations).encode())
     return len(lines)
@@ -92,20 +88,21 @@ def translate_file(
 
 def bleu(
     run: PathLike,
-    paths: Sequence[PathLike] | None = None,
+    data: Sequence[PathLike] | None = None,
+    *,
     n_beams: int = DEFAULT_BEAMS,
     step: int | str | None = None,
 ) -> float:
     """sacreBLEU's default score, from 0 to 100, on the run's evaluation pairs or on `[source, reference]`."""
     sacrebleu = import_extra("sacrebleu", "bleu", "BLEU")
-    translator = _translator(TextModel.open(run, step))
-    sources, references = zip(*_pairs(run, translator, paths), strict=True)
+    translator = _translator(TextModel.open(run, step=step))
+    sources, references = zip(*_pairs(run, translator, data), strict=True)
     limit = Traits.of(translator.model).n_source_positions
     fitting = [line if len(translator.encode(line)) < limit else "" for line in sources]
     if n_long := sum(kept != line for kept, line in zip(fitting, sources, strict=True)):
         message = "%d sources pass the model's %d positions, and count as untranslated."
-        logging.getLogger("laminax").warning(message, n_long, limit)
-    return sacrebleu.corpus_bleu(translate(translator, fitting, n_beams), [references]).score
+        logger.warning(message, n_long, limit)
+    return sacrebleu.corpus_bleu(translate(translator, fitting, n_beams=n_beams), [references]).score
 
 
 def read_lines(path: PathLike) -> list[str]:
@@ -145,12 +142,12 @@ def _batches(sources: dict[int, list[int]], batch_size: int) -> Iterator[tuple[i
             yield width, indices[start : start + batch_size], min(batch_size, len(indices))
 
 
-def _pairs(run: PathLike, translator: TextModel, paths: Sequence[PathLike] | None) -> list[tuple[str, str]]:
+def _pairs(run: PathLike, translator: TextModel, data: Sequence[PathLike] | None) -> list[tuple[str, str]]:
     # With the run's own tokenizer, no vocabulary is learnt again; and BLEU leaves no long line out.
     settings = {"tokenizer": translator.tokenizer, "max_length": sys.maxsize}
-    if paths is not None:
+    if data is not None:
         with config.isolated():
-            return parallel_text_inputs(paths, paths, **settings).eval_pairs
+            return parallel_text_inputs(data, data, **settings).eval_pairs
     with runs.configured(run):
         inputs = bindings.value(f"{trainer_lib.KEY}.inputs")
         is_ours = (bindings.referent(f"{trainer_lib.KEY}.inputs") or "").endswith("parallel_text_inputs")

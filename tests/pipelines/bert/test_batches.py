@@ -7,7 +7,7 @@ import pytest
 
 from laminax.errors import DataError
 from laminax.layers.base.by_path import call_by_path
-from laminax.models.pretrained import from_pretrained, pretrained_tokenizer
+from laminax.models import from_pretrained, pretrained_tokenizer
 from laminax.pipelines.bert.batches import PackedBatches, PaddedBatches, padded_lengths
 from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled

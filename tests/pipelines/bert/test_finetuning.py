@@ -34,7 +34,7 @@ SETTINGS = {"text": "review", "label": "mood", "epochs": 24, "batch_size": 8, "l
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A run that has been moved, and whose model has been deleted; its file; its scores."""
+    """A run that has been moved, and whose model and file have gone; a copy of the file; its scores."""
     folder = tmp_path_factory.mktemp("moods")
     moods, model = (
         write_csv(folder / "moods.csv", ["review", "mood"], MOODS),
@@ -43,7 +43,7 @@ def trained(tmp_path_factory):
     scores = pipelines.finetune(model, moods, folder / "first", **SETTINGS)
     assert bindings.written("train.steps") is None
     shutil.rmtree(model)
-    return (folder / "first").rename(folder / "run"), moods, scores
+    return (folder / "first").rename(folder / "run"), moods.rename(folder / "copy.csv"), scores
 
 
 def test_it_learns_and_scores_each_class_on_held_out_texts(trained):
@@ -73,7 +73,10 @@ def test_the_run_loads_and_evaluates_like_any_other(trained, laminax, tmp_path):
     run = trained[0]
     ids = np.array([ids_of("no a play"), ids_of("no a work")])
     assert jax.jit(lx.load(run).__call__)((ids, 0 * ids, ids[:, 0])).argmax(-1).tolist() == [0, 1]
+    assert "moods.csv" in laminax("eval", run, status=1)
+    original = shutil.copy(trained[1], run.parent / "moods.csv")
     assert "accuracy 1.0000" in laminax("eval", run)
+    original.unlink()
     other = write_csv(tmp_path / "other.csv", ["review", "mood"], [*MOODS[:3], (MOODS[3][0], "Sad")])
     assert "accuracy 0.7500" in laminax("eval", run, "--data", other)
 

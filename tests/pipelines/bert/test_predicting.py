@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from laminax import pipelines
-from laminax.models.pretrained import Encoding
+from laminax.models import Encoding
 from laminax.pipelines.bert import packing, texts
 from tests.models.pretrained import samples
 from tests.pipelines.bert.examples import ids_of, read_csv, read_json_lines, write_csv, write_with_head

@@ -20,9 +20,10 @@ def command(
     imports: options.Imports = None,
 ) -> None:
     """Turn a Trax checkpoint into a run folder."""
-    from laminax.pipelines.convert import convert
+    from laminax.pipelines import convert, training
 
-    weights = convert(checkpoint, output_dir, config, bindings or (), imports or ()).named_weights()
+    training.configure(None, imports=imports or ())
+    weights = convert(checkpoint, output_dir, config, overrides=bindings or ()).named_weights()
     print(
         f"Wrote {sum(it.size for it in weights.values()):,} weights in {len(weights)} arrays to {output_dir}."
     )

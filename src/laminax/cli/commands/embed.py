@@ -20,5 +20,5 @@ def command(
     """Write a vector for each text of a file."""
     from laminax.pipelines import embed
 
-    n_rows, width = embed(run_or_model, input_path, output_path, text, text_pair)
+    n_rows, width = embed(run_or_model, input_path, output_path, text=text, text_pair=text_pair)
     print(f"Wrote {n_rows:,} vectors of {width} numbers to {output_path}.")

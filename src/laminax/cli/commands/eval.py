@@ -20,8 +20,9 @@ def command(
     imports: options.Imports = None,
 ) -> None:
     """Measure a run on held-out data, or replay an agent."""
-    from laminax.pipelines import training
+    from laminax.pipelines import evaluate, training
 
     training.configure(None, imports=imports or ())
-    for name, value in training.evaluate(run, data or (), bindings or (), whole, episodes, gif).items():
+    values = evaluate(run, data or (), overrides=bindings or (), whole=whole, n_episodes=episodes, gif=gif)
+    for name, value in values.items():
         print(f"{name} {value:.4f}")

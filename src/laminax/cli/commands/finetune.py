@@ -41,13 +41,7 @@ def command(
     from laminax.pipelines import finetune, training
 
     training.configure(None, (), bindings or (), imports or ())
-    flags = {
-        "eval_path": eval_path,
-        "text": text,
-        "text_pair": text_pair,
-        "label": label,
-        "task": task,
-        "epochs": epochs,
-    }
-    given: dict = {name: value for name, value in flags.items() if value is not None}
-    print(finetune(model, train_path, output_dir, **given))
+    flags = options.given(
+        eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
+    )
+    print(finetune(model, train_path, output_dir, **flags))

@@ -40,7 +40,7 @@ def command(
     ] = None,
     imports: options.Imports = None,
 ) -> None:
-    """Continue a text with a language model, or translate lines with a translation run."""
+    """Continue a text with a language model, or translate lines."""
     from laminax.pipelines import generation, training, translation
 
     if output_path and not input_path:
@@ -49,19 +49,19 @@ def command(
         raise ConfigError("Give either --prompt or --input, not both.")
     training.configure(None, imports=imports or ())
     model = generation.TextModel.open(run_or_model)
-    sampling = _given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    sampling = options.given(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
 
     if not model.translates:
-        _refuse(_given(input=input_path, beams=beams), f"{run_or_model} is a language model")
+        _refuse(options.given(input=input_path, beams=beams), f"{run_or_model} is a language model")
         text = prompt or ""
-        for piece in generation.generate(model, text, **_given(max_tokens=max_tokens), **sampling):
+        for piece in generation.generate(model, text, **options.given(max_tokens=max_tokens), **sampling):
             print(text + piece, end="", flush=True)
             text = ""
         print(text)
         return
 
     _refuse(sampling, f"{run_or_model} translates by beam search")
-    search = _given(n_beams=beams, max_tokens=max_tokens)
+    search = options.given(n_beams=beams, max_tokens=max_tokens)
     if input_path and output_path:
         translation.translate_file(model, input_path, output_path, **search)
     elif input_path or prompt is not None:
@@ -70,10 +70,6 @@ def command(
             print(line)
     else:
         raise ConfigError(f"{run_or_model} translates. Give it --prompt TEXT or --input FILE.")
-
-
-def _given(**settings: Any) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
 
 
 def _refuse(settings: dict[str, Any], reason: str) -> None:

@@ -6,8 +6,8 @@ import typer
 
 def command(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The folders of the runs.")],
-    output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default, curves.png in the first run.")
+    output_path: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="By default, curves.png in the first run.")
     ] = None,
     metrics: Annotated[
         list[str] | None,
@@ -15,8 +15,8 @@ def command(
     ] = None,
 ) -> None:
     """Draw the curves of one run or several as a PNG."""
-    from laminax.pipelines import plotting
+    from laminax.pipelines import plot
 
-    output = output or runs[0] / "curves.png"
-    names = plotting.plot(runs, output, metrics or ())
-    print(f"Drew {', '.join(names)} in {output}")
+    output_path = output_path or runs[0] / "curves.png"
+    names = plot(runs, output_path, metrics=metrics or ())
+    print(f"Drew {', '.join(names)} in {output_path}.")

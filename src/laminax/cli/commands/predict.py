@@ -25,4 +25,5 @@ def command(
     """Copy a file's rows, adding a prediction and its score to each."""
     from laminax.pipelines import predict
 
-    print(f"Wrote {predict(run_or_model, input_path, output_path, text, text_pair):,} rows to {output_path}.")
+    n_rows = predict(run_or_model, input_path, output_path, text=text, text_pair=text_pair)
+    print(f"Wrote {n_rows:,} rows to {output_path}.")

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from laminax.errors import CheckpointError, ConfigError, did_you_mean
+from laminax.files import failing_as
 from laminax.layers import Layer, Serial
 from laminax.models import bert_heads
 from laminax.models.bert import Head
@@ -15,8 +16,10 @@ from laminax.models.pretrained.family import ACTIVATIONS
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 
+FORMAT_VERSION = 1
 CUSTOM = "custom"  # The task of a model whose head was given as a layer.
 LABELLED_TASKS = ("classification", "tagging")
+_NOT_ONE = "This is not the description of a model"
 
 
 def require_task(family: str, task: str) -> None:
@@ -40,6 +43,7 @@ class Description:
     settings: dict[str, Any]  # Arguments of `BERT` or `GPT2`, with the activation by name.
     task: str  # As `from_pretrained` lists them.
     labels: tuple[str, ...] = ()  # The name of each class, in the order of the logits.
+    _: dataclasses.KW_ONLY
     pooling: str | None = None  # As `BERTEmbeddingHead` takes it; None if the checkpoint names none.
     normalize: bool = False
     head_dropout: float = 0.1
@@ -70,15 +74,36 @@ class Description:
         return (ids, ids, ShapeDtype((1,), np.int32)) if self.family == "bert" else ids
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+        """An object with `format_version` and each field."""
+        return json.dumps(as_stored(self), indent=2) + "\n"
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        try:
-            fields = json.loads(text)
-            return cls(**fields | {"labels": tuple(fields.get("labels", ()))})
-        except (ValueError, TypeError, AttributeError) as error:
-            raise CheckpointError(f"This is not the description of a model: {error}") from None
+    def from_json(cls, text: str) -> "Description":
+        """Reads what `to_json` wrote."""
+        with failing_as(CheckpointError, _NOT_ONE):
+            return from_stored(json.loads(text))
+
+
+def as_stored(description: Description) -> dict[str, Any]:
+    """Plain values, which JSON and gin can both spell."""
+    fields = dataclasses.asdict(description) | {"labels": list(description.labels)}
+    return {"format_version": FORMAT_VERSION} | fields
+
+
+def from_stored(stored: Any) -> Description:
+    with failing_as(CheckpointError, _NOT_ONE):
+        fields = {**stored}
+        if (version := fields.pop("format_version", 1)) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"The model's description has format version {version}, and this laminax reads up to version "
+                f"{FORMAT_VERSION}. Upgrade laminax to open it."
+            )
+        return Description(**fields | {"labels": tuple(fields.get("labels", ()))})
+
+
+def with_dropout(settings: dict[str, Any], dropout: float | None) -> dict[str, Any]:
+    """The settings with every rate at `dropout`, or as they are if that is None."""
+    return settings | {name: dropout for name in settings if name.endswith("dropout") and dropout is not None}
 
 
 class Pretrained(Serial):
@@ -92,7 +117,7 @@ class Pretrained(Serial):
     Only the "custom" task needs `head`: the layer that `from_pretrained` was given.
     """
 
-    def __init__(self, description: Description, mode: str = "eval", head: Head | None = None) -> None:
+    def __init__(self, description: Description, mode: str = "eval", *, head: Head | None = None) -> None:
         settings: dict[str, Any] = description.settings | {"mode": mode, "init_checkpoint": None}
         if "ff_activation" in settings:
             settings["ff_activation"] = ACTIVATIONS[settings["ff_activation"]]
@@ -107,13 +132,15 @@ class Pretrained(Serial):
 def _head(description: Description) -> Layer | None:
     match description.task:
         case "classification":
-            return bert_heads.BERTClassifierHead(len(description.labels), description.head_dropout)
+            return bert_heads.BERTClassifierHead(len(description.labels), dropout=description.head_dropout)
         case "regression":
-            return bert_heads.BERTRegressionHead(description.head_dropout)
+            return bert_heads.BERTRegressionHead(dropout=description.head_dropout)
         case "tagging":
-            return bert_heads.BERTTaggingHead(len(description.labels), description.head_dropout)
+            return bert_heads.BERTTaggingHead(len(description.labels), dropout=description.head_dropout)
         case "embedding":
-            return bert_heads.BERTEmbeddingHead(description.pooling or "mean", description.normalize)
+            return bert_heads.BERTEmbeddingHead(
+                description.pooling or "mean", normalize=description.normalize
+            )
         case "masked_lm":
             return bert_heads.BERTMLMHead()
         case "pretraining":

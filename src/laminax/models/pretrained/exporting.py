@@ -35,7 +35,7 @@ def save_pretrained(model: Layer, tokenizer: BERTTokenizer | GPT2Tokenizer, fold
             "Only a model from from_pretrained, with a head chosen by name, has a form that Hugging Face "
             "knows. Any model can be written with save_jax_export."
         )
-    description, folder = model.description, Path(folder).resolve()
+    description, folder = model.description, Path(folder).expanduser().resolve()
     files = {
         "config.json": _config(description),
         "tokenizer_config.json": tokenizer_files.tokenizer_config(tokenizer),
@@ -93,11 +93,12 @@ def save_jax_export(
     model: Layer,
     path: PathLike,
     input_signature: Tree = None,
+    *,
     platforms: Sequence[str] | None = None,
 ) -> None:
     """Writes the model in `eval` mode, weights included, as a file that JAX runs without laminax.
 
-        outputs = jax.export.deserialize(Path(path).read_bytes()).call(*tokenizer.encode_batch(texts))
+        outputs = jax.export.deserialize(bytearray(Path(path).read_bytes())).call(*batch)
 
     The call takes one argument for each input, at any batch size. A pretrained model also takes any length
     up to its positions; any other needs `input_signature`, which fixes all axes but the first. The file runs
@@ -124,7 +125,8 @@ def save_jax_export(
     exported = jax.export.export(jax.jit(run), platforms=platforms)(
         *([inputs] if model.n_in == 1 else inputs)
     )
-    with writing(path), atomic.scratch_folder(Path(path)) as scratch:
+    path = Path(path).expanduser()
+    with writing(path), atomic.scratch_folder(path) as scratch:
         _write(scratch / "model", exported.serialize())
         (scratch / "model").replace(path)
 

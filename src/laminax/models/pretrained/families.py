@@ -58,6 +58,7 @@ BERT_FAMILY = Family(
         "pruned_heads": {},
         "quantization_config": None,
         "auto_map": None,
+        "transformers_weights": None,
     },
     tasks={
         "encoder": "BertModel",
@@ -142,6 +143,7 @@ GPT2_FAMILY = Family(
         "pruned_heads": {},
         "quantization_config": None,
         "auto_map": None,
+        "transformers_weights": None,
     },
     tasks={"language_model": "GPT2LMHeadModel"},
     prefix="transformer.",

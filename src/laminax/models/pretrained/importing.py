@@ -1,7 +1,9 @@
 """From a name or a folder to a model with its weights, and its tokenizer."""
 
+import dataclasses
 import inspect
 import logging
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,13 +15,14 @@ from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Unembedding
 from laminax.layers.base import tree
 from laminax.models.bert import Head
-from laminax.models.pretrained import sentence_files, sources, tokenizer_files, weights
+from laminax.models.pretrained import remembering, sentence_files, sources, tokenizer_files, weights
 from laminax.models.pretrained.description import (
     CUSTOM,
     LABELLED_TASKS,
     Description,
     Pretrained,
     require_task,
+    with_dropout,
 )
 from laminax.models.pretrained.families import FAMILIES
 from laminax.models.pretrained.family import ACTIVATIONS, unsupported
@@ -62,60 +65,72 @@ def from_pretrained(
     `seed`. `mode="train"` turns dropout on, at the checkpoint's rates or at `dropout`. `model.description`
     tells the task, the labels and the rest. `revision` is a branch, tag or commit on the hub.
     """
-    source = sources.find(name_or_path, revision)
-    family = _family_of(source)
-    settings = FAMILIES[family].read_settings(source.config, source.name)
+    source, family, settings = _open(name_or_path, revision)
     if source.tensorflow_checkpoint:  # A missing shard is told before a missing vocabulary.
         read_tensorflow_checkpoint(source.tensorflow_checkpoint, names=[])
     tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
     if family == "bert":
         settings["pad_id"] = tokenizer.pad_id  # Some configs say 0 although their tokenizer pads with 1.
-    if dropout is not None:
-        settings |= {name: dropout for name in settings if name.endswith("dropout")}
-    return _load(source, family, settings, head, labels, mode, seed, dropout), tokenizer
+    return _load(
+        source, family, with_dropout(settings, dropout), head, labels, mode, seed, dropout
+    ), tokenizer
 
 
 @configurable
-def pretrained_tokenizer(name_or_path: PathLike, revision: str | None = None) -> Any:
+def pretrained_tokenizer(name_or_path: PathLike, *, revision: str | None = None) -> Any:
     """The tokenizer that `from_pretrained` gives, without reading any weights."""
-    source = sources.find(name_or_path, revision)
-    family = _family_of(source)
-    return tokenizer_files.read_tokenizer(
-        source, family, FAMILIES[family].read_settings(source.config, source.name)
-    )
+    name = os.fspath(name_or_path) + (f"@{revision}" if revision else "")
+    if (tokenizer := remembering.recalled_tokenizer(name)) is None:
+        source, family, settings = _open(name_or_path, revision)
+        tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
+        remembering.note_tokenizer(name, family, tokenizer)
+    return tokenizer
 
 
 def from_arguments(constructor: Callable[..., Any], family: str, arguments: dict[str, Any]) -> Pretrained:
     """What `BERT` and `GPT2` give for an `init_checkpoint`."""
-    source = sources.find(arguments.pop("init_checkpoint"))
-    if _family_of(source) != family:
-        raise ConfigError(
-            f"{source.name} is a {_family_of(source)} model, which {constructor.__name__} cannot load."
-        )
-    settings = FAMILIES[family].read_settings(source.config, source.name)
+    checkpoint, mode = arguments.pop("init_checkpoint"), arguments.pop("mode")
+    name, head = os.fspath(checkpoint), arguments.pop("head", None)
+    known = remembering.recalled_model(name)
+    if known and known.family == family and (known.task == CUSTOM) == (head is not None):
+        settings = _overridden(known.settings, constructor, arguments, name)
+        return Pretrained(dataclasses.replace(known, settings=settings), mode, head=head)
+
+    source, found, settings = _open(checkpoint)
+    if found != family:
+        raise ConfigError(f"{name} is a {found} model, which {constructor.__name__} cannot load.")
     if family == "bert" and (source.has("tokenizer.json") or source.has("vocab.txt")):
         settings["pad_id"] = tokenizer_files.read_tokenizer(source, family, settings).pad_id
-    head, mode = arguments.pop("head", None), arguments.pop("mode")
+    model = _load(source, family, _overridden(settings, constructor, arguments, name), head, None, mode)
+    remembering.note_model(name, dataclasses.replace(model.description, settings=settings))
+    return model
+
+
+def _overridden(
+    settings: dict[str, Any], constructor: Callable[..., Any], arguments: dict[str, Any], source: str
+) -> dict[str, Any]:
+    """A checkpoint's settings, with the arguments that were not left at their defaults."""
     parameters = inspect.signature(constructor).parameters
-    for name, value in arguments.items():
-        if value == parameters[name].default:
-            continue
+    given = {name: value for name, value in arguments.items() if value != parameters[name].default}
+    for name, value in given.items():
         if name in _FREE_SETTINGS:
-            settings[name] = value
+            settings = settings | {name: value}
         elif value != (ACTIVATIONS[settings[name]] if name == "ff_activation" else settings[name]):
             raise ConfigError(
                 f"{constructor.__name__} was given {name}={getattr(value, '__name__', value)}, but "
-                f"{source.name} has {settings[name]}. Leave {name} out: the checkpoint decides it."
+                f"{source} has {settings[name]}. Leave {name} out: the checkpoint decides it."
             )
-    return _load(source, family, settings, head, None, mode)
+    return settings
 
 
-def _family_of(source: Source) -> str:
+def _open(name_or_path: PathLike, revision: str | None = None) -> tuple[Source, str, dict[str, Any]]:
+    """A checkpoint's files, its family and its settings."""
+    source = sources.find(name_or_path, revision)
     # Google's configs, and the first conversions of them, name no type.
     family = source.config.get("model_type", "bert" if "hidden_size" in source.config else None)
     if family not in list(FAMILIES):
         raise unsupported(source.name, "model_type", family, FAMILIES)
-    return family
+    return source, family, FAMILIES[family].read_settings(source.config, source.name)
 
 
 def _load(
@@ -144,14 +159,16 @@ def _load(
     if head_dropout is None:
         head_dropout = config.get("classifier_dropout")
     head_dropout = settings["dropout"] if head_dropout is None else head_dropout
-    description = Description(family, settings, task, names, pooling, normalize, head_dropout)
+    description = Description(
+        family, settings, task, names, pooling=pooling, normalize=normalize, head_dropout=head_dropout
+    )
 
     head_places = dict(heads.get("pretraining", {}))
     if task == CUSTOM or (task, names) == (own_task, own_labels):
         head_places |= heads.get(own_task, {})
     elif task in ("regression", *LABELLED_TASKS):
         head_places = {}
-    model = Pretrained(description, mode, None if isinstance(head, str) else head)
+    model = Pretrained(description, mode, head=None if isinstance(head, str) else head)
     is_tied = any(isinstance(layer, Unembedding) for layer, _ in tree.walk(model))
     if is_tied and not config.get("tie_word_embeddings", True):
         raise unsupported(source.name, "tie_word_embeddings", False, [True])

@@ -102,19 +102,34 @@ def _on_disk(name: str, path: Path) -> Source:
 
 
 def _on_hub(name: str, revision: str | None) -> Source:
+    cached = _in_cache(name, revision)
+    try:
+        if cached:
+            _require_hub(name, revision)
+        return _from_hub(name, revision)
+    except CheckpointError:
+        if cached is None:
+            raise
+    logging.getLogger("laminax").info("Cannot check %s on the hub, so using the copy in the cache.", name)
+    return cached
+
+
+def _require_hub(name: str, revision: str | None) -> None:
+    """One try, with a time limit. A listing has no limit, and retries for over 20 s before it gives up."""
     import huggingface_hub
 
-    try:
-        with _reaching(name):
-            files = tuple(huggingface_hub.list_repo_files(name, revision=revision))
-    except CheckpointError:
-        if (cached := _in_cache(name, revision)) is None:
-            raise
-        logging.getLogger("laminax").info("Cannot check %s on the hub, so using the copy in the cache.", name)
-        return cached
-    if "config.json" not in files:
-        raise CheckpointError(f"{name} on Hugging Face has no config.json, so laminax cannot build it.")
-    source = Source(name, _download(name, "config.json", revision).parent, files)
+    with _reaching(name):
+        url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
+        huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+
+
+def _from_hub(name: str, revision: str | None) -> Source:
+    import huggingface_hub
+
+    folder = _download(name, "config.json", revision).parent  # First, since a download has a time limit.
+    with _reaching(name):
+        files = tuple(huggingface_hub.list_repo_files(name, revision=revision))
+    source = Source(name, folder, files)
     source.download(file for file in files if _SMALL_FILES.fullmatch(file))
     if "tokenizer.json" not in files:
         source.download(file for file in _VOCABULARIES if file in files)
@@ -142,17 +157,26 @@ def _download(name: str, file: str, revision: str | None) -> Path:
 
 @contextlib.contextmanager
 def _reaching(name: str) -> Iterator[None]:
-    """One message for each way in which the hub fails. The types of its errors vary by version."""
+    """One message for each way in which the hub fails."""
+    from huggingface_hub import errors
+
     try:
         yield
+    except errors.RemoteEntryNotFoundError as error:
+        raise CheckpointError(
+            f"{name} on Hugging Face has no {error.response.url.path.rpartition('/')[2]}, so laminax cannot "
+            "build it."
+        ) from error
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, ValueError):
+        # A download that fails says only that the cache lacks the file, and keeps the reason as its cause.
+        cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise CheckpointError(
                 f'"{name}" is neither a folder nor a model that Hugging Face will serve. Check the name and '
                 "any revision; a private or gated model also needs `hf auth login`."
             ) from error
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        reason = str(cause).strip().partition("\n")[0].rstrip(".") or type(cause).__name__
         raise CheckpointError(
             f'Cannot download "{name}" from Hugging Face ({reason}), and the cache has no whole copy. '
             "Try again when the hub can be reached, or give the path of a folder that holds the model."

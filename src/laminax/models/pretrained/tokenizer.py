@@ -165,6 +165,9 @@ class BERTTokenizer(_PretrainedTokenizer):
         return Encoding(ids, type_ids, sum(lengths) > room, *((offsets, word_ids) if align else ([], [])))
 
 
+TOKENIZERS: dict[str, type[BERTTokenizer | GPT2Tokenizer]] = {"bert": BERTTokenizer, "gpt2": GPT2Tokenizer}
+
+
 def _shares(lengths: list[int], room: int) -> list[int]:
     """How many tokens each text may keep: the shorter up to half the room, and the longer the rest."""
     if len(lengths) == 1:

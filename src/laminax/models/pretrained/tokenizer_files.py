@@ -8,7 +8,7 @@ from laminax.checkpoints.failures import reading
 from laminax.errors import CheckpointError
 from laminax.models.pretrained.family import unsupported
 from laminax.models.pretrained.sources import Source
-from laminax.models.pretrained.tokenizer import BERTTokenizer, GPT2Tokenizer
+from laminax.models.pretrained.tokenizer import TOKENIZERS, BERTTokenizer, GPT2Tokenizer
 
 Definition = dict[str, Any]
 
@@ -47,6 +47,8 @@ def read_tokenizer(source: Source, family: str, settings: Mapping[str, Any]) -> 
         definition = source.read_json("tokenizer.json") or _from_vocabulary(source, family, config)
         if family == "bert":
             _set_casing(source, definition, config, sentences.get("do_lower_case", False))
+        elif "add_prefix_space" in config and definition["pre_tokenizer"]["type"] == "ByteLevel":
+            definition["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"]
         vocabulary = _vocabulary(definition)
         if family == "bert":
             spellings = (_content(config.get("pad_token")), *_SPECIAL["pad_token"])
@@ -61,7 +63,7 @@ def read_tokenizer(source: Source, family: str, settings: Mapping[str, Any]) -> 
             f"The tokenizer of {source.name} has {n_ids} ids, but its model only {settings['vocab_size']}."
         )
     text = _finished(definition, padding, int(min(limit, settings["max_len"])))
-    return (BERTTokenizer if family == "bert" else GPT2Tokenizer)(text, f"The tokenizer of {source.name}")
+    return TOKENIZERS[family](text, f"The tokenizer of {source.name}")
 
 
 def word_piece_definition(pieces: Sequence[str], max_length: int = 512) -> str:
@@ -105,7 +107,7 @@ def _from_vocabulary(source: Source, family: str, config: Mapping[str, Any]) -> 
     if family == "bert":
         definition = _word_pieces(lines, config)
     else:
-        definition = _byte_pairs(source.read_json("vocab.json"), lines, config)
+        definition = _byte_pairs(source.read_json("vocab.json"), lines)
     added: dict[int, Any] = {
         id_: {"content": piece} for piece, id_ in source.read_json("added_tokens.json").items()
     }
@@ -148,11 +150,8 @@ def _word_pieces(pieces: Sequence[str], config: Mapping[str, Any]) -> Definition
     return definition
 
 
-def _byte_pairs(
-    vocabulary: Mapping[str, int], merges: Sequence[str], config: Mapping[str, Any]
-) -> Definition:
-    byte_level = {"type": "ByteLevel", "trim_offsets": False, "use_regex": True}
-    byte_level["add_prefix_space"] = config.get("add_prefix_space", False)
+def _byte_pairs(vocabulary: Mapping[str, int], merges: Sequence[str]) -> Definition:
+    byte_level = {"type": "ByteLevel", "trim_offsets": False, "use_regex": True, "add_prefix_space": False}
     pairs = [line.split(" ") for line in merges if line and not line.startswith("#version")]
     return {
         "version": "1.0",

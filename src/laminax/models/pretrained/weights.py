@@ -19,7 +19,7 @@ from laminax.shapes import ShapeDtype
 UNKNOWN = "not part of this architecture"
 OTHER_HEAD = "part of a head that this model does not use"
 _USES_NO_POOLER = ("tagging", "embedding", "masked_lm")
-_log = logging.getLogger("laminax")
+logger = logging.getLogger("laminax")
 
 
 def place_names(names: Iterable[str], family: Family, places: Places) -> tuple[Places, dict[str, str]]:
@@ -87,11 +87,11 @@ def _report(model: Pretrained, source: str, fresh: list[str], skipped: dict[str,
         by_reason[reason].append(name)
     for reason, names in by_reason.items():
         level = {UNKNOWN: logging.WARNING, OTHER_HEAD: logging.INFO}.get(reason, logging.DEBUG)
-        _log.log(level, "Unused in %s (%s): %s.", source, reason, _some(names))
+        logger.log(level, "Unused in %s (%s): %s.", source, reason, _some(names))
     if fresh:
         is_idle = model.description.task in _USES_NO_POOLER and all(it.startswith("pooler/") for it in fresh)
         level = logging.INFO if is_idle or model.mode == "train" else logging.WARNING
-        _log.log(level, "Missing from %s, and so random until trained: %s.", source, _some(fresh))
+        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _some(fresh))
 
 
 def _some(names: list[str]) -> str:

@@ -11,7 +11,7 @@ from laminax.config import bindings, configurable
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
 from laminax.errors import CheckpointError, ConfigError
-from laminax.models.pretrained import BERTTokenizer
+from laminax.models import BERTTokenizer
 from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
 from laminax.pipelines.bert.packing import tightest_layout

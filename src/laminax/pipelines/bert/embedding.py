@@ -1,8 +1,5 @@
 """Writing a vector for each row of a file."""
 
-import os
-from contextlib import suppress
-
 import numpy as np
 
 from laminax.arguments import PathLike
@@ -10,15 +7,17 @@ from laminax.data.output_files import replacing, writing
 from laminax.data.tables import open_table
 from laminax.data.tables.reading import table_format
 from laminax.errors import DataError
-from laminax.pipelines.bert.opening import TextReader
 from laminax.pipelines.bert.packing import PackedRunner
+from laminax.pipelines.bert.readers import TextReader
 from laminax.pipelines.bert.texts import RowEncoder, require_pairs, windows
+from laminax.pipelines.paths import output_name
 
 
 def embed(
     run_or_model: PathLike,
     input_path: PathLike,
     output_path: PathLike,
+    *,
     text: str | None = None,
     text_pair: str | None = None,
 ) -> tuple[int, int]:
@@ -26,12 +25,9 @@ def embed(
 
     A sentence-transformers model pools and normalises as its files ask; any other averages its tokens.
     """
-    name = os.fspath(output_path)
+    name = output_name(output_path, input_path)
     if not name.lower().endswith(".npy"):
         raise DataError(f"Vectors are written in NumPy's format, so {name} must end in .npy.")
-    with suppress(OSError):
-        if os.path.samefile(input_path, name):
-            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
     table_format(input_path)  # A missing file is told before a model is downloaded.
     reader = TextReader.open(run_or_model, embeds=True)
     settings, columns = reader.model.description.settings, reader.chosen(text, text_pair)

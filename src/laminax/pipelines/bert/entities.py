@@ -12,7 +12,7 @@ import numpy as np
 from laminax.config import configurable
 from laminax.layers import Layer, Totals
 from laminax.layers.metrics.totals import Metric
-from laminax.models.pretrained import Encoding
+from laminax.models import Encoding
 
 Span = tuple[int, int]
 

@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from laminax.models.pretrained import BERTTokenizer, Encoding
+from laminax.models import BERTTokenizer, Encoding
 from laminax.pipelines.bert.entities import Scheme, Word, words_in
 from laminax.pipelines.bert.labelled import Labelled
 from laminax.pipelines.bert.texts import RowEncoder, windows

@@ -17,17 +17,21 @@ from laminax.config import bindings, configurable, parsing
 from laminax.data import Inputs
 from laminax.data.tables.rows import listed
 from laminax.errors import CheckpointError, ConfigError, DataError
-from laminax.models.pretrained import BERTTokenizer, Pretrained
-from laminax.pipelines.bert import opening, recipe
+from laminax.models import BERTTokenizer, Description, Pretrained
+from laminax.models.pretrained.description import as_stored, with_dropout
+from laminax.pipelines.bert import recipe
 from laminax.pipelines.bert.batches import PackedBatches
 from laminax.pipelines.bert.entities import Scheme
 from laminax.pipelines.bert.examples import Examples
 from laminax.pipelines.bert.labelled import Labelled
-from laminax.pipelines.bert.opening import INPUTS_KEY, MODEL_KEY, Record
 from laminax.pipelines.bert.packing import PackedBERT, PackedRunner
 from laminax.pipelines.bert.predicting import tags_of
+from laminax.pipelines.bert.readers import import_bert
+from laminax.pipelines.bert.record import INPUTS_KEY, MODEL_KEY, Record
 from laminax.pipelines.bert.scores import Scores, score_classes, score_entities, score_numbers
 from laminax.pipelines.bert.texts import Columns, require_pairs
+from laminax.pipelines.opening import best_step, is_run
+from laminax.pipelines.paths import absolute
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.run_folder import RunFolder
 from laminax.supervised.trainer_lib import KEY
@@ -40,8 +44,8 @@ def finetune(
     model: PathLike,
     train_path: PathLike,
     output_dir: PathLike,
-    eval_path: PathLike | None = None,
     *,
+    eval_path: PathLike | None = None,
     text: str = "text",
     text_pair: str | None = None,
     label: str = "label",
@@ -71,7 +75,7 @@ def finetune(
     _check_settings(epochs, batch_size, learning_rate, warmup, max_length, dropout, held_out, seed)
     source, run = os.fspath(model), RunFolder(output_dir).path
     record = _resumed(output_dir, source, task)
-    train_path, eval_path = _absolute(train_path), None if eval_path is None else _absolute(eval_path)
+    train_path, eval_path = absolute(train_path), None if eval_path is None else absolute(eval_path)
     columns = Columns(text, text_pair, label)
     data = (
         _read_resumed(train_path, columns, record, run)
@@ -90,10 +94,10 @@ def finetune(
         tokenizer = BERTTokenizer.from_folder(run)
         network.init_from_file(run, input_signature=network.description.input_signature)
     else:
-        network, tokenizer = opening.import_bert(
+        network, tokenizer = import_bert(
             source, data.task, labels=data.names or None, mode="train", dropout=dropout, seed=seed
         )
-        source = _absolute(source) if os.path.exists(os.path.expanduser(source)) else source
+        source = absolute(source) if os.path.exists(os.path.expanduser(source)) else source
         if data.task == "regression":
             recipe.scale_regressor(network, training)
     description = network.description
@@ -117,15 +121,17 @@ def finetune(
     reading = dataclasses.asdict(data.columns) | {"task": data.task, "labels": list(data.labels)}
     schedule = {"epochs": epochs, "learning_rate": learning_rate, "warmup": warmup}
     recorded = {
-        MODEL_KEY: {"source": source, "description": json.loads(description.to_json())},
+        MODEL_KEY: {"source": source, "description": as_stored(description)},
         INPUTS_KEY: shared | reading | {"train_path": train_path, "path": eval_path},
-        f"{__name__}.finetune": shared | schedule | {"max_length": tokenizer.max_length, "dropout": dropout},
+        "laminax.pipelines.finetune": shared
+        | schedule
+        | {"max_length": tokenizer.max_length, "dropout": dropout},
     }
     usual = recipe.training_bindings(description, batches, n_steps, learning_rate, warmup)
     with _bound(recorded, usual | {f"{KEY}.random_seed": seed}):
         trained = PackedBERT(network) if isinstance(batches, PackedBatches) else network
         trainer_lib.train(output_dir, trained, inputs=inputs)
-    runs.load(run, network, step=opening.best_step(output_dir))
+    runs.load(run, network, step=best_step(output_dir))
     return _score(network, eval_examples)
 
 
@@ -159,7 +165,7 @@ def _check_settings(
             raise ConfigError(f"finetune chooses train.{key.rpartition('.')[2]} itself. Remove that binding.")
 
 
-def _read_resumed(path: str, columns: Columns, record: Any, run: PathLike) -> Labelled:
+def _read_resumed(path: str, columns: Columns, record: Record, run: PathLike) -> Labelled:
     try:
         return Labelled.read(path, columns, record.description.task, record.labels)
     except DataError as error:
@@ -169,13 +175,8 @@ def _read_resumed(path: str, columns: Columns, record: Any, run: PathLike) -> La
         ) from error
 
 
-def _absolute(path: PathLike) -> str:
-    """So that the run can be resumed and evaluated from any folder."""
-    return os.path.abspath(os.path.expanduser(path))
-
-
 def _resumed(output_dir: PathLike, source: str, task: str | None) -> Record | None:
-    if opening.is_run(source):
+    if is_run(source):
         raise CheckpointError(
             f"{source} is a run. To train on from it, first: laminax export {source} --to FOLDER"
         )
@@ -184,7 +185,7 @@ def _resumed(output_dir: PathLike, source: str, task: str | None) -> Record | No
             raise CheckpointError(f"{output_dir} holds a pretrained model. Give the run a folder of its own.")
         return None
     record = Record.of(output_dir)
-    if record.source not in (source, _absolute(source)) or task not in (None, record.description.task):
+    if record.source not in (source, absolute(source)) or task not in (None, record.description.task):
         raise CheckpointError(
             f"{output_dir} fine-tunes {record.source} for {record.description.task}. Ask for the same to "
             "resume it, or choose another --output-dir."
@@ -205,11 +206,12 @@ def _announce(training: Labelled, evaluation: Labelled, is_held_out: bool) -> No
     )
 
 
-def _with_dropout(description: Any, dropout: float | None) -> Any:
+def _with_dropout(description: Description, dropout: float | None) -> Description:
     if dropout is None:
         return description
-    rates = {name: dropout for name in description.settings if name.endswith("dropout")}
-    return dataclasses.replace(description, settings=description.settings | rates, head_dropout=dropout)
+    return dataclasses.replace(
+        description, settings=with_dropout(description.settings, dropout), head_dropout=dropout
+    )
 
 
 def _limited(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int) -> BERTTokenizer:

@@ -10,7 +10,7 @@ import numpy as np
 
 from laminax.layers import Layer, Serial, Tanh
 from laminax.layers.base import tree
-from laminax.models.pretrained import Encoding, Pretrained
+from laminax.models import Encoding, Pretrained
 
 _TOKENS_A_BATCH, _TEXTS_A_ROW = 2048, 8
 _SHORTEST_ROW = 64  # Longer rows double.

@@ -11,8 +11,8 @@ from laminax.data.tables.reading import table_format
 from laminax.errors import ConfigError
 from laminax.pipelines.bert.entities import Scheme, Word, words_in
 from laminax.pipelines.bert.labelled import TASKS
-from laminax.pipelines.bert.opening import TextReader
 from laminax.pipelines.bert.packing import PackedRunner
+from laminax.pipelines.bert.readers import TextReader
 from laminax.pipelines.bert.texts import RowEncoder, require_pairs, windows
 
 _DIGITS = 6  # Beyond these a probability depends on which texts were computed together.
@@ -22,6 +22,7 @@ def predict(
     run_or_model: PathLike,
     input_path: PathLike,
     output_path: PathLike,
+    *,
     text: str | None = None,
     text_pair: str | None = None,
 ) -> int:

@@ -12,7 +12,7 @@ from laminax.config import bindings, configurable
 from laminax.layers import Layer, Totals, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
 from laminax.layers.base import tree
 from laminax.layers.metrics.totals import Metric, weighted
-from laminax.models.pretrained import Description, Pretrained
+from laminax.models import Description, Pretrained
 from laminax.optimizers import AdamW
 from laminax.pipelines.bert.batches import Batches, PackedBatches, PaddedBatches
 from laminax.pipelines.bert.entities import EntityFScore
@@ -22,7 +22,7 @@ from laminax.supervised.lr_schedules import warmup_and_linear_decay
 from laminax.supervised.trainer_lib import KEY
 
 _ADAMW, _SCHEDULE = "laminax.optimizers.AdamW", "laminax.supervised.lr_schedules.warmup_and_linear_decay"
-_N_PARTS = "laminax.supervised.loop.Loop.n_microbatches"
+_N_PARTS = "laminax.supervised.training.Loop.n_microbatches"
 _LONGEST_PACKED = 256  # Beyond it, attention over whole rows costs more than padding does.
 _REGRESSOR = "head/regressor"
 _ACTIVATIONS_AT_ONCE = 4096 * 768 * 12  # 4,096 tokens of BERT-Base, whose gradient takes about 4 GB.
@@ -79,7 +79,7 @@ def training_bindings(
         f"{_SCHEDULE}.n_warmup_steps": int(warmup * n_steps),
         f"{_SCHEDULE}.max_value": learning_rate,
         _N_PARTS: _n_parts(description, batches),
-        "laminax.supervised.loop.Loop.n_checkpoints_to_keep": 2,
+        "laminax.supervised.training.Loop.n_checkpoints_to_keep": 2,
     } | _task_bindings(batches.examples.data)
 
 
@@ -88,16 +88,16 @@ def _task_bindings(data: Labelled) -> dict[str, Any]:
         name, metric = (
             ("f1", EntityFScore) if data.task == "tagging" else ("accuracy", WeightedCategoryAccuracy)
         )
-        tags = {f"{EntityFScore.__module__}.EntityFScore.tags": data.names} if data.task == "tagging" else {}
+        tags = {"laminax.pipelines.EntityFScore.tags": data.names} if data.task == "tagging" else {}
         return tags | {
             f"{KEY}.metrics": {name: metric, "merit": Merit},
             f"{KEY}.checkpoint_highest": "merit",
-            f"{__name__}.Merit.metric": metric,
+            "laminax.pipelines.Merit.metric": metric,
         }
     return {
         f"{KEY}.loss_fn": RelativeSquaredError,
         f"{KEY}.checkpoint_lowest": "loss",
-        f"{__name__}.RelativeSquaredError.spread": _spread(data),
+        "laminax.pipelines.RelativeSquaredError.spread": _spread(data),
         f"{_ADAMW}.lr_multipliers": {_REGRESSOR: _spread(data)},
     }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from laminax.data.tables import Row
 from laminax.errors import ConfigError
-from laminax.models.pretrained import BERTTokenizer, Encoding
+from laminax.models import BERTTokenizer, Encoding
 
 logger = logging.getLogger("laminax")
 

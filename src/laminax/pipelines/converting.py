@@ -14,19 +14,16 @@ from laminax.config import bindings, record
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer
 from laminax.layers.base import files
-from laminax.pipelines import training
 from laminax.supervised import trainer_lib
 from laminax.supervised.run_folder import RunFolder
-
-__all__ = ["convert"]
 
 
 def convert(
     checkpoint: PathLike,
     output_dir: PathLike,
     config_name: PathLike | None = None,
+    *,
     overrides: Sequence[str] = (),
-    imports: Sequence[PathLike] = (),
 ) -> Layer:
     """Writes a new run folder, whole or not at all, with the weights and state of a Trax checkpoint.
 
@@ -41,7 +38,7 @@ def convert(
         raise CheckpointError(f"{checkpoint} is already in laminax's format.")
 
     with config.isolated():
-        training.configure(config_name, (), overrides, imports)
+        config.parse(config_name, overrides)
         if (constructor := bindings.value(f"{trainer_lib.KEY}.model")) is None:
             raise ConfigError(
                 f"{checkpoint} does not say which model it belongs to. Give a gin file with --config, or "
