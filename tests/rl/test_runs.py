@@ -82,6 +82,12 @@ def test_a_moved_run_opens_plays_and_resumes_with_no_false_warning(run, tmp_path
     assert caplog.messages == [f"Resuming {moved} from step 512."]
 
 
+def test_a_learning_rate_that_the_schedule_overrides_is_reported(caplog):
+    config.parse("dqn_cartpole", [*SMALL_DQN, "Adam.learning_rate = 0.5"])
+    rl.DQN()
+    assert "learning_rate has no effect, because DQN.lr_schedule_fn" in caplog.text
+
+
 def test_a_checkpoint_holds_the_names_of_format_1(run):
     saved = runs.read(run)
     fields = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"

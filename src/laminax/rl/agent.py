@@ -15,7 +15,7 @@ import numpy as np
 from laminax import trees
 from laminax.arguments import require_counts, require_numbers
 from laminax.checkpoints import Checkpoint
-from laminax.config import bindings, configurable
+from laminax.config import bindings, configurable, registry
 from laminax.errors import ConfigError, TrainingError
 from laminax.fastmath import random
 from laminax.layers import Layer, Serial, ToFloat
@@ -104,7 +104,8 @@ class Agent(BaseLoop):
         self.optimizer = as_optimizer(made(optimizer))
         if self._lr_schedule and "learning_rate" not in self.optimizer.opt_params:
             raise ConfigError("A schedule reaches an Optax transformation only through inject_hyperparams.")
-        if self._lr_schedule and bindings.is_changed(f"{type(self.optimizer).__name__}.learning_rate"):
+        gin_name = registry.selector_of(type(self.optimizer))
+        if self._lr_schedule and gin_name and bindings.is_changed(f"{gin_name}.learning_rate"):
             logging.getLogger("laminax").warning(
                 "The optimizer's learning_rate has no effect, because %s.lr_schedule_fn sets the rate. "
                 "Change the schedule, or bind it to None.",
