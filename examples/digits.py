@@ -5,9 +5,8 @@ python examples/digits.py FOLDER_OF_MNIST_FILES --steps 750
 
 import argparse
 
+from laminax import data, lr, optimizers
 from laminax import layers as tl
-from laminax import lr, optimizers
-from laminax.data.images import idx_inputs
 from laminax.supervised import EvalTask, Loop, TrainTask
 
 
@@ -21,7 +20,7 @@ def DigitReader():
 
 
 def main(folder, steps):
-    digits = idx_inputs(folder, batch_size=64)
+    digits = data.idx_inputs(folder, batch_size=64)
     schedule = lr.warmup_and_linear_decay(n_warmup_steps=steps // 10, max_value=0.003, n_steps=steps)
     train = TrainTask(digits.train_stream(), tl.WeightedCategoryCrossEntropy(), optimizers.AdamW(), schedule)
     held_out = EvalTask(

@@ -10,7 +10,6 @@ import numpy as np
 
 from laminax import data, optimizers
 from laminax import layers as tl
-from laminax.data.images import idx_inputs
 from laminax.supervised import EvalTask, Loop, TrainTask
 
 MARGIN = 1.0
@@ -42,7 +41,7 @@ def as_pairs(batch):
 
 
 def main(folder, steps):
-    digits, pairs = idx_inputs(folder, batch_size=100), data.Map(as_pairs)
+    digits, pairs = data.idx_inputs(folder, batch_size=100), data.Map(as_pairs)
     train = TrainTask(
         pairs(digits.train_stream()), tl.Fn("Contrastive", contrastive_loss), optimizers.Adam(0.002)
     )
