@@ -4,9 +4,10 @@ VENV ?= .venv
 # PyTorch's CPU build is for Python 3.11, so the peers may need an environment of their own.
 PEER_VENV ?= .venv-peers
 PEER_BASE_PYTHON ?= python3
+PINS ?= requirements-dev.txt
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-slow test-peers lint docs bench
+.PHONY: demo test test-slow test-peers lint docs bench lock
 
 demo: $(VENV)/.base
 	$(BIN)/laminax train lm_small --output-dir runs/demo
@@ -33,14 +34,18 @@ docs: $(VENV)/.docs
 bench: $(VENV)/.bench $(PEER_VENV)/.peers
 	PEER_PYTHON=$(abspath $(PEER_VENV))/bin/python $(BIN)/python -m benchmarks $(ONLY)
 
+lock:
+	uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate --upgrade \
+		--extra dev --extra docs --extra bench pyproject.toml -o requirements-dev.txt
+
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e .
 	touch $@
 
-$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml
+$(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q -e ".[$*]"
+	$(BIN)/pip install -q -c $(PINS) -e ".[$*]"
 	touch $@
 
 $(PEER_VENV)/.peers: pyproject.toml
