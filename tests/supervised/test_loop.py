@@ -9,8 +9,9 @@ from laminax import layers as tl
 from laminax import lr, optimizers, shapes
 from laminax.errors import ConfigError, DataError, LayerError, TrainingError
 from laminax.supervised import callbacks
+from laminax.supervised.evaluation import Evaluator
 from laminax.supervised.history import History
-from laminax.supervised.training import EvalTask, Evaluator, Loop, TrainTask
+from laminax.supervised.training import EvalTask, Loop, TrainTask
 from tests.supervised import small_runs
 from tests.supervised.small_runs import arrays
 

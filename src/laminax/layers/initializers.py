@@ -13,6 +13,20 @@ from laminax.config import configurable
 from laminax.errors import CheckpointError, ConfigError
 from laminax.fastmath import random
 
+__all__ = [
+    "GlorotNormalInitializer",
+    "GlorotUniformInitializer",
+    "InitializerFromFile",
+    "KaimingNormalInitializer",
+    "KaimingUniformInitializer",
+    "LeCunNormalInitializer",
+    "LeCunUniformInitializer",
+    "OrthogonalInitializer",
+    "RandomNormalInitializer",
+    "RandomUniformInitializer",
+    "ScaledInitializer",
+]
+
 Initializer: TypeAlias = Callable[[Sequence[int], jax.Array], jax.Array]
 
 _TRUNCATED_STDDEV = 0.87962566  # Of a unit normal cut at two standard deviations.

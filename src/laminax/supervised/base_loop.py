@@ -66,6 +66,7 @@ class BaseLoop(abc.ABC):
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0
         self._stop_reason, self._is_eval_owed = "", False
+        self._interrupt = interrupts.Interrupt()
 
         is_log, is_eval = self._test("log_at", log_at), self._test("eval_at", eval_at)
         is_save = self._test("checkpoint_at", checkpoint_at)
@@ -137,15 +138,15 @@ class BaseLoop(abc.ABC):
         for name in self._ranked_by:
             require_metric("Checkpoints are ranked by", name, self.metric_names)
         last_step, self._stop_reason = self.step + n_steps, ""
-        with hosts.reporting_lost_peers(), self._writing(), interrupts.deferred() as interrupt:
+        with hosts.reporting_lost_peers(), self._writing(), interrupts.deferred() as self._interrupt:
             with self._running(last_step):
-                is_interrupted = self._run_to(last_step, interrupt)
+                is_interrupted = self._run_to(last_step)
             if self._stop_reason:
                 logger.warning("Stopped at step %d: %s.", self.step, self._stop_reason)
-            if is_interrupted or interrupt.received:
+            if is_interrupted or self._interrupt.received:
                 saved = " It is saved: run the same command to resume." if self.folder else ""
                 logger.warning("Interrupted at step %d.%s", self.step, saved)
-                interrupt.deliver()
+                self._interrupt.deliver()
 
     def run_until(self, step: int) -> None:
         """Trains until `step`, and evaluates there. A run that is already that far is left alone."""
@@ -192,14 +193,14 @@ class BaseLoop(abc.ABC):
 
     # The machinery.
 
-    def _run_to(self, last_step: int, interrupt: interrupts.Interrupt) -> bool:
-        self._interrupt, is_interrupted = interrupt, False
+    def _run_to(self, last_step: int) -> bool:
+        is_interrupted = False
         if self._is_eval_owed:
             self.run_evals()
         try:
             while self.step < last_step and not self._stop_reason and not is_interrupted:
                 self._step_with_callbacks(self.step + self.stride)
-                is_interrupted = self._agrees_to_stop(interrupt.received is not None)
+                is_interrupted = self._agrees_to_stop(self._interrupt.received is not None)
             self._end_of_run()
         except Exception as error:
             # Hosts save together, and only bad data reaches them all. A first step is not worth a folder.
