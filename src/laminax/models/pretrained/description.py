@@ -92,13 +92,14 @@ def as_stored(description: Description) -> dict[str, Any]:
 
 def from_stored(stored: Any) -> Description:
     with failing_as(CheckpointError, _NOT_ONE):
-        fields = {**stored}
+        fields: dict[str, Any] = {**stored}
         if (version := fields.pop("format_version", 1)) > FORMAT_VERSION:
             raise CheckpointError(
                 f"The model's description has format version {version}, and this laminax reads up to version "
                 f"{FORMAT_VERSION}. Upgrade laminax to open it."
             )
-        return Description(**fields | {"labels": tuple(fields.get("labels", ()))})
+        fields["labels"] = tuple(fields.get("labels", ()))
+        return Description(**fields)
 
 
 def with_dropout(settings: dict[str, Any], dropout: float | None) -> dict[str, Any]:

@@ -120,7 +120,7 @@ def finetune(
     shared = {"batch_size": batch_size, "held_out": held_out, "seed": seed}
     reading = dataclasses.asdict(data.columns) | {"task": data.task, "labels": list(data.labels)}
     schedule = {"epochs": epochs, "learning_rate": learning_rate, "warmup": warmup}
-    recorded = {
+    recorded: dict[str, dict[str, Any]] = {
         MODEL_KEY: {"source": source, "description": as_stored(description)},
         INPUTS_KEY: shared | reading | {"train_path": train_path, "path": eval_path},
         "laminax.pipelines.finetune": shared
