@@ -11,7 +11,7 @@ from laminax.data import Tokenizer, parallel_text_inputs
 from laminax.errors import ConfigError
 from laminax.models.pretrained.remembering import recalling
 from laminax.pipelines import agents, training, translation
-from laminax.pipelines.opening import best_step, load_model
+from laminax.pipelines.opening import best_step
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.evaluation import Evaluator
 from laminax.supervised.run_folder import RunFolder
@@ -45,7 +45,7 @@ def evaluate(
         if data or whole:
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
         return agents.evaluate(run, n_episodes, gif, overrides, step)
-    model = load_model(run, step, overrides)
+    model = runs.load(run, step=step, overrides=overrides)
     with recalling(RunFolder(run).path, models=False), runs.configured(run):
         config.parse(None, overrides)
         training.bind_data("path", data)

@@ -7,7 +7,7 @@ from laminax.errors import CheckpointError, ConfigError
 from laminax.layers.base import files
 from laminax.models import Pretrained, save_jax_export, save_pretrained
 from laminax.models.pretrained.tokenizer import TOKENIZERS
-from laminax.pipelines.opening import best_step, load_model
+from laminax.pipelines.opening import best_step
 from laminax.supervised import runs
 
 FORMATS = ("huggingface", "jax")
@@ -23,7 +23,7 @@ def export(run: PathLike, to: PathLike, *, format: str = "huggingface") -> None:
         raise ConfigError(f'--format is one of {", ".join(FORMATS)}; got "{format}".')
     if format == "jax" and os.path.lexists(os.path.expanduser(to)):
         raise CheckpointError(f"{to} exists. Choose a new name for the file, or remove it.")
-    model = load_model(run, step := best_step(run))
+    model = runs.load(run, step=(step := best_step(run)))
     if format == "jax":
         signature = None if isinstance(model, Pretrained) else files.signature_in(runs.read(run, step))
         save_jax_export(model, to, signature)

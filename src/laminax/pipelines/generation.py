@@ -15,7 +15,7 @@ from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.layers import Fn, Layer, Serial
 from laminax.layers.base import files
 from laminax.models import from_pretrained
-from laminax.pipelines.opening import best_step, is_run, load_model
+from laminax.pipelines.opening import best_step, is_run
 from laminax.supervised import runs
 from laminax.supervised.decoding import autoregressive_sample_stream
 from laminax.supervised.decoding.traits import Traits
@@ -52,7 +52,7 @@ class TextModel:
     @classmethod
     def _from_run(cls, name: str, folder: Path, step: int | str | None) -> Self:
         step = best_step(folder) if step is None else step
-        model, signature = load_model(folder, step), files.signature_in(runs.read(folder, step))
+        model, signature = runs.load(folder, step=step), files.signature_in(runs.read(folder, step))
         tokens = signature[-1] if isinstance(signature, tuple | list) else signature
         if model.n_in > 2 or len(getattr(tokens, "shape", ())) != 2 or tokens.dtype.kind not in "iu":
             raise ConfigError(f"{name} was not trained to predict tokens, so it does not generate text.")

@@ -12,6 +12,7 @@ from laminax.config import bindings, parsing, record
 from laminax.errors import CheckpointError
 from laminax.layers import Layer
 from laminax.layers.base import files
+from laminax.models.pretrained.remembering import recalling
 from laminax.supervised import trainer_lib
 from laminax.supervised.run_folder import RunFolder
 
@@ -37,7 +38,7 @@ def load(
     """
     checkpoint = read(run, step)
     if model is None:
-        with configured(run, checkpoint.step) as text:
+        with configured(run, checkpoint.step) as text, recalling(RunFolder(run).path, models=True):
             config.parse(bindings=overrides)
             model = _rebuilt(run, text)
     if averaged:

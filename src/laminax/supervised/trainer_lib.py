@@ -177,7 +177,7 @@ def _make_task(data: Inputs, loss: Layer, optimizer: Any, lr_schedule_fn: Any) -
     if (
         schedule
         and (name := bindings.referent(f"{KEY}.optimizer"))
-        and bindings.written(f"{name}.learning_rate")
+        and bindings.is_changed(f"{name}.learning_rate")
     ):
         logger.warning(
             "The optimizer's learning_rate has no effect, because train.lr_schedule_fn sets the rate. "

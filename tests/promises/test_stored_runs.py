@@ -1,0 +1,27 @@
+"""Whatever a release stored opens whole in every later one."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from laminax.checkpoints.content import FORMAT_VERSION
+from tests.promises import stored_runs
+
+
+@pytest.mark.parametrize("name", stored_runs.RUNS)
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_run_opens_resumes_and_gives_what_it_gave(version, name, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(shutil.copytree(stored_runs.STORED / f"format_{version}", tmp_path / "copy"))
+    recorded = json.loads(Path("recorded.json").read_text())[name]
+
+    outputs = stored_runs.outputs(name)
+    assert outputs.get("labels") == recorded["outputs"].get("labels")
+    assert outputs["numbers"] == pytest.approx(recorded["outputs"]["numbers"], rel=1e-4, abs=1e-6)
+
+    stored_runs.train(name)
+    warnings = [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
+    assert warnings[0].endswith(f"{name} from step {stored_runs.RUNS[name][1]}.")
+    assert "afresh" not in caplog.text and "no effect" not in caplog.text
+    assert stored_runs.final_weights(name) == pytest.approx(recorded["final_weights"], rel=1e-4)
