@@ -20,7 +20,7 @@ def by_the_paper(layer, nodes, adjacency):
 
 @pytest.mark.parametrize("directed", [False, True])
 def test_an_edge_list_gives_what_the_normalised_matrix_does(directed):
-    layer, adjacency = tl.GraphConv(4, directed), np.zeros((5, 5))
+    layer, adjacency = tl.GraphConv(4, directed=directed), np.zeros((5, 5))
     adjacency[EDGES[:, 1], EDGES[:, 0]] = 1
     nodes, edges = run(layer, (NODES, EDGES))
     expected = by_the_paper(layer, NODES, adjacency if directed else np.maximum(adjacency, adjacency.T))

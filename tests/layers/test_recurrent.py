@@ -57,8 +57,8 @@ def test_the_gathered_gradient_equals_that_of_a_plain_scan(build, precision):
         weights = initialised(layer, inputs).weights
         return jax.tree.leaves(jax.jit(jax.grad(score, (0, 1, 2)))(weights, X, inputs[2]))
 
-    gathered = gradients(tl.ResetCore(cell, None, "train", True, True))
-    plain = gradients(tl.ResetCore(tl.Serial(cell), cell.d_state, "train", True, True))
+    gathered = gradients(tl.ResetCore(cell, return_state=True, initial_state=True))
+    plain = gradients(tl.ResetCore(tl.Serial(cell), cell.d_state, return_state=True, initial_state=True))
     for actual, expected in zip(gathered, plain, strict=True):
         np.testing.assert_allclose(actual, expected, atol=2e-5)
 

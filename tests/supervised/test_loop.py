@@ -230,7 +230,8 @@ def test_early_stopping_stops_and_stays_stopped(tmp_path):
 
 
 def test_tensorboard_and_the_profiler_write_their_files(tmp_path):
-    linear(output_dir=tmp_path, callbacks=[callbacks.TensorBoard, callbacks.Profile(None, 2, 3)]).run(4)
+    profile = callbacks.Profile(first_step=2, last_step=3)
+    linear(output_dir=tmp_path, callbacks=[callbacks.TensorBoard, profile]).run(4)
     (events,) = (tmp_path / "tensorboard").iterdir()
     assert b"train/gradients_l2" in events.read_bytes()
     assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1

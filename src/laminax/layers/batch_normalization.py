@@ -37,6 +37,7 @@ class BatchNorm(Layer):
         scale: bool = True,
         momentum: float = 0.999,
         mode: str = "train",
+        *,
         name: str | None = None,
     ) -> None:
         if not 0 <= momentum <= 1:
@@ -100,6 +101,7 @@ class FilterResponseNorm(Layer):
         learn_epsilon: bool = False,
         init_epsilon: float = 1e-6,
         init_learnt_epsilon: float = 1e-4,
+        *,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)

@@ -31,7 +31,7 @@ class GraphConv(Layer):
     weight_names = ("kernel", "bias")
 
     def __init__(
-        self, n_units: int, directed: bool = False, weighted: bool = False, name: str | None = None
+        self, n_units: int, *, directed: bool = False, weighted: bool = False, name: str | None = None
     ) -> None:
         require_counts("GraphConv", n_units=n_units)
         super().__init__(2 + weighted, 2 + weighted, name or f"GraphConv_{n_units}")

@@ -20,7 +20,7 @@ class LayerNorm(Layer):
 
     weight_names = ("scale", "bias")
 
-    def __init__(self, center: bool = True, epsilon: float = 1e-6, name: str | None = None) -> None:
+    def __init__(self, center: bool = True, epsilon: float = 1e-6, *, name: str | None = None) -> None:
         super().__init__(name=name)
         self._center, self._epsilon = center, epsilon
 
@@ -41,7 +41,7 @@ class RMSNorm(Layer):
 
     weight_names = ("scale",)
 
-    def __init__(self, epsilon: float = 1e-6, name: str | None = None) -> None:
+    def __init__(self, *, epsilon: float = 1e-6, name: str | None = None) -> None:
         super().__init__(name=name)
         self._epsilon = epsilon
 

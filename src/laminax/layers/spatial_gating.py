@@ -32,7 +32,7 @@ class SpatialProjection(Layer):
     weight_names = ("kernel", "bias")
 
     def __init__(
-        self, max_len: int, causal: bool = False, mode: str = "train", name: str | None = None
+        self, max_len: int, *, causal: bool = False, mode: str = "train", name: str | None = None
     ) -> None:
         require_counts("SpatialProjection", max_len=max_len)
         super().__init__(name=name)
@@ -79,6 +79,7 @@ class GatedMLPBlock(Composite):
         d_model: int,
         d_ff: int,
         max_len: int,
+        *,
         causal: bool = False,
         dropout: float = 0.0,
         mode: str = "train",
@@ -90,7 +91,7 @@ class GatedMLPBlock(Composite):
             Gelu(),
             Split(2),  # gate, values
             LayerNorm(name="gate_norm"),
-            SpatialProjection(max_len, causal, mode, name="gate"),
+            SpatialProjection(max_len, causal=causal, mode=mode, name="gate"),
             Multiply(),
             Dense(d_model, name="output"),
             Dropout(dropout, mode=mode),

@@ -79,7 +79,7 @@ def BERT(
 
     def block(name: str) -> Layer:
         attention = Attention(d_model, n_heads, attention_dropout, mode, name="attention")
-        feed_forward = FeedForward(d_model, d_ff, ff_activation, mode=mode, name="feed_forward")
+        feed_forward = FeedForward(d_model, d_ff, activation=ff_activation, mode=mode, name="feed_forward")
         return Serial(
             Residual(attention, Dropout(dropout, mode=mode)),
             LayerNorm(epsilon=epsilon, name="attention_norm"),

@@ -84,7 +84,9 @@ def GPT2(
 
     def block(name: str) -> Layer:
         attention = CausalAttention(d_model, n_heads, attention_dropout, max_len, mode=mode, name="attention")
-        feed_forward = FeedForward(d_model, d_ff or 4 * d_model, ff_activation, name="feed_forward")
+        feed_forward = FeedForward(
+            d_model, d_ff or 4 * d_model, activation=ff_activation, name="feed_forward"
+        )
         return Serial(residual(attention), residual(feed_forward), name=name)
 
     embedding = Embedding(vocab_size, d_model, kernel_initializer=SMALL_NORMAL, name="embedding")

@@ -45,7 +45,9 @@ def PositionLookupTransformerLM(
 
     def block(index: int) -> Layer:
         return Serial(
-            residual(PositionLookupAttention(codes, d_model, n_heads, dropout, mode, name="attention")),
+            residual(
+                PositionLookupAttention(codes, d_model, n_heads, dropout=dropout, mode=mode, name="attention")
+            ),
             residual(FeedForward(d_model, d_ff, dropout=dropout, mode=mode, name="feed_forward")),
             name=f"block_{index}",
         )
@@ -54,7 +56,7 @@ def PositionLookupTransformerLM(
         ShiftRight(mode=mode),
         Embedding(vocab_size, d_model, name="embedding"),
         Dropout(dropout, mode=mode),
-        NewPositionalEncoding(codes, mode),  # vectors, here
+        NewPositionalEncoding(codes, mode=mode),  # vectors, here
         Select([0, 1, 1]),  # vectors, pointer, here
         [block(index) for index in range(n_layers)],
         Select([0], n_in=3),  # vectors

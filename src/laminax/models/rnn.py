@@ -46,7 +46,7 @@ def RNNLM(
     def recurrent(index: int) -> Layer:
         cell = rnn_cell(n_units=d_model)
         d_state = getattr(cell, "d_state", d_model * rnn_cell_d_state_multiplier)
-        return Recurrent(cell, d_state, mode, name=f"layer_{index}")
+        return Recurrent(cell, d_state, mode=mode, name=f"layer_{index}")
 
     return Serial(
         ShiftRight(mode=mode),
@@ -100,7 +100,7 @@ def LSTMSeq2SeqAttn(
     def reader(vocab_size: int, n_layers: int, name: str) -> Layer:
         return Serial(Embedding(vocab_size, d_model, name="embedding"), lstms(n_layers), name=name)
 
-    encoder = Cache(reader(input_vocab_size, n_encoder_layers, "encoder"), mode)
+    encoder = Cache(reader(input_vocab_size, n_encoder_layers, "encoder"), mode=mode)
     pre_decoder = [ShiftRight(mode=mode), reader(target_vocab_size, 1, "pre_decoder")]
     return Serial(
         Select([0, 1, 0, 1]),  # source, target, source, target

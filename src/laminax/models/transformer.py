@@ -80,7 +80,7 @@ class _Parts:
         return self.residual(
             Serial(
                 Select([0, 2, 1, 1, 2]),  # vectors, memory, mask, mask, memory
-                Parallel([dense("query"), heads], Cache(keys_and_values, self.mode)),
+                Parallel([dense("query"), heads], Cache(keys_and_values, mode=self.mode)),
                 DotProductAttention(self.dropout, self.mode),  # heads, mask, memory
                 MergeHeads(self.n_heads, merged_batch_and_head=False),
                 dense("output"),
@@ -89,8 +89,17 @@ class _Parts:
         )
 
     def feed_forward(self) -> Layer:
-        settings = self.ff_activation, self.dropout, self.dropout_shared_axes, self.mode
-        return self.residual(FeedForward(self.d_model, self.d_ff, *settings, name="feed_forward"))
+        return self.residual(
+            FeedForward(
+                self.d_model,
+                self.d_ff,
+                activation=self.ff_activation,
+                dropout=self.dropout,
+                dropout_shared_axes=self.dropout_shared_axes,
+                mode=self.mode,
+                name="feed_forward",
+            )
+        )
 
     def blocks(self, n_layers: int, *attentions: Callable[[], Layer]) -> list[Layer]:
         require_counts("A Transformer", n_layers=n_layers, least=0)
@@ -252,7 +261,7 @@ def Transformer(
         name="decoder",
     )
     return Serial(
-        Cache(encoder, mode),  # memory, mask, target
+        Cache(encoder, mode=mode),  # memory, mask, target
         Select([2, 1, 0, 2]),  # target, mask, memory, target
         decoder,  # vectors, mask, memory, target
         Select([0], n_in=3),  # vectors, target

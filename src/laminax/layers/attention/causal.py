@@ -29,7 +29,7 @@ class DotProductCausalAttention(Layer):
     """
 
     def __init__(
-        self, dropout: float = 0.0, max_inference_length: int = 2048, mode: str = "train", n_heads: int = 1
+        self, dropout: float = 0.0, max_inference_length: int = 2048, mode: str = "train", *, n_heads: int = 1
     ) -> None:
         super().__init__(n_in=3, sublayers_to_print=[])
         self.dropout = Dropout(dropout, mode=mode)
@@ -113,7 +113,7 @@ class CausalAttention(Composite):
         super().__init__(
             JoinedDense(*(Dense(width, use_bias=use_bias, name=part) for part, width in widths.items())),
             Parallel(*(RotaryPositionalEncoding(d_head, mode=mode) for _ in "qk")) if rotary else None,
-            DotProductCausalAttention(dropout, max_inference_length, mode, n_heads),
+            DotProductCausalAttention(dropout, max_inference_length, mode, n_heads=n_heads),
             Dense(d_feature, use_bias=use_bias, name="output"),
             name=name,
         )
@@ -148,6 +148,7 @@ class ConfigurableAttention(Composite):
         final_layer: Layer,
         qkv_attention_layer: Layer,
         n_heads: int = 1,
+        *,
         name: str | None = None,
     ) -> None:
         super().__init__(

@@ -61,6 +61,7 @@ class SelfAttention(Layer):
         predict_drop_len: int | None = None,
         attention_dropout: float = 0.0,
         output_dropout: float = 0.0,
+        *,
         name: str | None = None,
     ) -> None:
         require_counts(self._kind, n_heads=n_heads, d_qk=d_qk, d_v=d_v)

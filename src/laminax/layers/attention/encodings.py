@@ -102,6 +102,7 @@ class AxialPositionalEncoding(PositionReader):
         dropout: float = 0.0,
         dropout_broadcast_dims: Sequence[int] = (),
         mode: str = "train",
+        *,
         name: str | None = None,
     ) -> None:
         if not shape or len(shape) != len(d_embs) or min(*shape, *d_embs) < 1:
@@ -146,7 +147,7 @@ class Rotate(PositionReader):
     [0.5403..., 0.8414...]
     """
 
-    def __init__(self, mode: str = "train") -> None:
+    def __init__(self, *, mode: str = "train") -> None:
         super().__init__()
         self._mode = mode
 

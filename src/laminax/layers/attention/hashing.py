@@ -61,6 +61,7 @@ class LSHSelfAttention(SelfAttention):
         output_dropout: float = 0.0,
         max_length_for_buckets: int | None = None,
         bias: bool = False,
+        *,
         name: str | None = None,
     ) -> None:
         require_counts("LSHSelfAttention", chunk_len=chunk_len, n_hashes=n_hashes)
@@ -69,7 +70,7 @@ class LSHSelfAttention(SelfAttention):
             raise ConfigError(f"n_buckets must be even and at least 2, or a list of such; got {n_buckets}.")
         heads, chunks = (n_heads, d_qk, d_v), (chunk_len, n_chunks_before, n_chunks_after)
         memory, dropouts = (predict_mem_len, predict_drop_len), (attention_dropout, output_dropout)
-        super().__init__(*heads, True, causal, masked, *chunks, bias, mode, *memory, *dropouts, name)
+        super().__init__(*heads, True, causal, masked, *chunks, bias, mode, *memory, *dropouts, name=name)
         self._n_hashes, self._factors, self._length_for_buckets = n_hashes, factors, max_length_for_buckets
 
     @property

@@ -49,7 +49,7 @@ class NewPositionalEncoding(PositionReader):
     [[[-1.0, -1.0], [1.0, -1.0]]]
     """
 
-    def __init__(self, positions: ArrayLike, mode: str = "train") -> None:
+    def __init__(self, positions: ArrayLike, *, mode: str = "train") -> None:
         super().__init__(n_out=2)
         self._table, self._mode = _as_table(positions), mode
         self.max_len = len(self._table)
@@ -71,7 +71,7 @@ class QueryPositionKV(Layer):
     """
 
     def __init__(
-        self, keys: ArrayLike, values: ArrayLike, sharpness: float = 4.0, name: str | None = None
+        self, keys: ArrayLike, values: ArrayLike, *, sharpness: float = 4.0, name: str | None = None
     ) -> None:
         self._keys, self._values, self._sharpness = _as_table(keys), np.asarray(values, np.float32), sharpness
         if set(self._values.shape[:-1]) != {len(self._keys)}:
@@ -125,7 +125,7 @@ class PerformPositionOperations(Composite):
     The last two tables have an entry for each pair of positions, which suits up to a few hundred.
     """
 
-    def __init__(self, positions: ArrayLike, n_heads: int = 1, name: str | None = None) -> None:
+    def __init__(self, positions: ArrayLike, n_heads: int = 1, *, name: str | None = None) -> None:
         require_counts("PerformPositionOperations", n_heads=n_heads)
         codes = _as_table(positions)
         each = np.arange(len(codes))
@@ -166,6 +166,7 @@ class PositionLookupAttention(Layer):
         positions: ArrayLike,
         d_feature: int,
         n_heads: int = 1,
+        *,
         dropout: float = 0.0,
         mode: str = "train",
         name: str | None = None,
@@ -175,7 +176,7 @@ class PositionLookupAttention(Layer):
         widths = {"query": d_feature, "key": d_feature, "value": d_feature, "strength": n_heads}
         self.project = JoinedDense(*(Dense(width, name=part) for part, width in widths.items()))
         self.ask = PerformPositionOperations(positions, n_heads, name="operations")
-        self.attend = DotProductCausalAttention(dropout, len(_as_table(positions)), mode, n_heads)
+        self.attend = DotProductCausalAttention(dropout, len(_as_table(positions)), mode, n_heads=n_heads)
         self.point = _Mixtures(1, name="pointer")
         self.output = Dense(d_feature, name="output")
 

@@ -83,6 +83,7 @@ class AttentionQKV(Composite):
         n_heads: int = 1,
         dropout: float = 0.0,
         mode: str = "train",
+        *,
         name: str | None = None,
     ) -> None:
         head_width(d_feature, n_heads)
@@ -109,6 +110,7 @@ class Attention(Composite):
         n_heads: int = 1,
         dropout: float = 0.0,
         mode: str = "train",
+        *,
         name: str | None = None,
     ) -> None:
         head_width(d_feature, n_heads)

@@ -70,6 +70,7 @@ class PositionalEncoding(Layer):
         max_offset_to_add: int = 0,
         d_feature: int | None = None,
         mode: str = "train",
+        *,
         name: str | None = None,
     ) -> None:
         require_counts("PositionalEncoding", max_len=max_len)
@@ -125,7 +126,7 @@ class RotaryPositionalEncoding(Layer):
     `i + d_head / 2` and turns by `position / base ** (2 * i / d_head)` (Su et al. 2021).
     """
 
-    def __init__(self, d_head: int, base: float = 10000.0, mode: str = "train") -> None:
+    def __init__(self, d_head: int, *, base: float = 10000.0, mode: str = "train") -> None:
         if d_head % 2:
             raise ConfigError(
                 f"Rotary positions turn pairs of features, so d_head must be even; got {d_head}."

@@ -52,6 +52,7 @@ class RelativeAttention(SelfAttention):
         self,
         d_feature: int,
         n_heads: int = 1,
+        *,
         dropout: float = 0.0,
         max_distance: int = 128,
         causal: bool = True,

@@ -119,6 +119,7 @@ class Bidirectional(Composite):
         forward_layer: Layer,
         axis: int = 1,
         merge_layer: Layer | Callable[[], Layer] = Concatenate,
+        *,
         name: str | None = None,
     ) -> None:
         flip = Fn("Flip", lambda x: jnp.flip(x, axis))

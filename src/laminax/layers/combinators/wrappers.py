@@ -96,7 +96,7 @@ class Cache(Wrapper):
     It is how a decoder encodes its source once. In any other mode it just runs the layer.
     """
 
-    def __init__(self, layer: Layer, mode: str = "predict") -> None:
+    def __init__(self, layer: Layer, *, mode: str = "predict") -> None:
         super().__init__(layer)
         self._mode = mode
 

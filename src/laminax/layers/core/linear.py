@@ -66,6 +66,7 @@ class Dense(Affine):
         bias_initializer: Initializer = NEARLY_ZERO,
         use_bias: bool = True,
         use_bfloat16: bool = False,
+        *,
         name: str | None = None,
     ) -> None:
         require_counts("Dense", n_units=n_units)
@@ -130,6 +131,7 @@ class Embedding(Layer):
         d_feature: int,
         use_bfloat16: bool = False,
         kernel_initializer: Initializer = _UNIT_LENGTH_ROWS,
+        *,
         name: str | None = None,
     ) -> None:
         require_counts("Embedding", vocab_size=vocab_size, d_feature=d_feature)
@@ -162,7 +164,7 @@ class Unembedding(Layer):
     ShapeDtype((2, 7, 100), float32)
     """
 
-    def __init__(self, embedding: Embedding, use_bias: bool = False, name: str | None = None) -> None:
+    def __init__(self, embedding: Embedding, *, use_bias: bool = False, name: str | None = None) -> None:
         super().__init__(name=name, sublayers_to_print=[])
         self.embedding = embedding
         self.weight_names = ("bias",) if use_bias else ()
@@ -188,6 +190,7 @@ class Weights(Layer):
         initializer: Initializer,
         shape: Sequence[int] = (),
         use_bfloat16: bool = False,
+        *,
         name: str | None = None,
     ) -> None:
         super().__init__(n_in=0, name=name or f"Weights_{tuple(shape)}")

@@ -34,6 +34,7 @@ class LocallyConnected1d(Affine):
         bias_initializer: Initializer = NEARLY_ZERO,
         use_bias: bool = True,
         padding: str = "VALID",
+        *,
         name: str | None = None,
     ) -> None:
         require_counts("LocallyConnected1d", filters=filters, kernel_size=kernel_size)

@@ -70,7 +70,7 @@ def CrossEntropyLossWithLogSoftmax() -> Layer:
 @configurable
 def CrossEntropySum() -> Layer:
     """The weighted sum of the cross-entropy, from logits or from log-probabilities."""
-    return Metric("CrossEntropySum", _cross_entropy("CrossEntropySum", 3).count, 3, sum_of)
+    return Metric("CrossEntropySum", _cross_entropy("CrossEntropySum", 3).count, 3, finish=sum_of)
 
 
 @configurable
@@ -99,7 +99,7 @@ def BinaryCrossEntropyLoss() -> Layer:
 @configurable
 def BinaryCrossEntropySum() -> Layer:
     """The weighted sum of the cross-entropy of probabilities against targets from 0 to 1."""
-    return Metric("BinaryCrossEntropySum", _count_from_probabilities, 3, sum_of)
+    return Metric("BinaryCrossEntropySum", _count_from_probabilities, 3, finish=sum_of)
 
 
 @configurable
@@ -126,4 +126,4 @@ def SmoothL1Loss() -> Layer:
 @configurable
 def WeightedSum() -> Layer:
     """`sum(values * weights)`."""
-    return Metric("WeightedSum", weighted, 2, sum_of)
+    return Metric("WeightedSum", weighted, 2, finish=sum_of)

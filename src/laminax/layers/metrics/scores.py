@@ -77,7 +77,7 @@ def _f_score(name: str, beta: float, first_class: int, by_support: bool) -> Laye
         scores = mean_of(Totals((1 + beta**2) * totals.sum, beta**2 * n_true + n_predicted))
         return mean_of(weighted(scores, n_true if by_support else None))
 
-    return Metric(name, count, 2, finish)
+    return Metric(name, count, 2, finish=finish)
 
 
 @configurable

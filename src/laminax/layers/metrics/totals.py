@@ -37,12 +37,15 @@ class Metric(PureLayer):
 
     >>> def count(x):
     ...     return Totals(jnp.sum(x * x), x.size)
-    >>> float(Metric("RootMeanSquare", count, 1, lambda totals: mean_of(totals) ** 0.5)(jnp.full(4, 3.0)))
+    >>> root_mean_square = Metric("RMS", count, 1, finish=lambda totals: (totals.sum / totals.weight) ** 0.5)
+    >>> float(root_mean_square(jnp.full(4, 3.0)))
     3.0
+
+    By default `finish` gives `sum / weight`, or zero if nothing had weight.
     """
 
     def __init__(
-        self, name: str, count: Callable[..., Totals], n_in: int, finish: Callable[[Totals], Any] = mean_of
+        self, name: str, count: Callable[..., Totals], n_in: int, *, finish: Callable[[Totals], Any] = mean_of
     ) -> None:
         super().__init__(lambda inputs: finish(count(*as_stack(inputs))), n_in, name=name)
         self.count, self.finish = count, finish

@@ -101,6 +101,7 @@ class LSTMCell(GatedCell):
         forget_bias: float = 1.0,
         kernel_initializer: Initializer = GLOROT_UNIFORM,
         bias_initializer: Initializer = NEARLY_ZERO,
+        *,
         name: str | None = None,
     ) -> None:
         super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)
@@ -143,6 +144,7 @@ class GRUCell(GatedCell):
         forget_bias: float = 0.0,
         kernel_initializer: Initializer = _SMALL_UNIFORM,
         bias_initializer: Initializer = NEARLY_ZERO,
+        *,
         name: str | None = None,
     ) -> None:
         super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)

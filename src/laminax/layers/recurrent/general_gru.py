@@ -30,6 +30,7 @@ class GeneralGRUCell(Composite):
         candidate_nonlinearity: Callable[[], Layer] = Tanh,
         dropout_rate_c: float = 0.1,
         sigmoid_bias: float = 0.5,
+        *,
         mode: str = "train",
         name: str | None = None,
     ) -> None:
@@ -49,7 +50,7 @@ class GeneralGRUCell(Composite):
 
 @configurable
 def ConvGRUCell(
-    n_units: int, kernel_size: Sequence[int] = (3, 3), mode: str = "train", name: str | None = None
+    n_units: int, kernel_size: Sequence[int] = (3, 3), *, mode: str = "train", name: str | None = None
 ) -> Layer:
     """`GeneralGRUCell` of convolutions, on images with `n_units` channels (Kaiser and Sutskever 2016).
 

@@ -25,17 +25,19 @@ class Recurrent(Composite):
 
     The state starts as zeros `[batch, d_state]`; an `LSTMCell` or a `GRUCell` knows its own width. With
     `initial_state` it is the last input instead, and with `return_state` the last state is a second output.
-    For `resets`, see `ResetCore`. In `predict` mode, each call goes on from the state that the last one left.
+    In `predict` mode, each call goes on from the state that the last one left.
     """
+
+    _resets = False  # Whether a second input marks where episodes start.
 
     def __init__(
         self,
         cell: Layer,
         d_state: int | None = None,
+        *,
         mode: str = "train",
         return_state: bool = False,
         initial_state: bool = False,
-        resets: bool = False,
         name: str | None = None,
     ) -> None:
         if not isinstance(cell, Layer) or (cell.n_in, cell.n_out) != (2, 2):
@@ -48,9 +50,10 @@ class Recurrent(Composite):
             return *sequences, zero_state(sequences[0], width)
 
         if isinstance(cell, GatedCell) and type(cell).forward is GatedCell.forward:
-            scan: Layer = _GatedScan(cell, resets, mode)
+            scan: Layer = _GatedScan(cell, self._resets, mode)
         else:
-            scan = Scan(Serial(Fn("Reset", _reset, n_out=2), cell) if resets else cell, axis=1, mode=mode)
+            body = Serial(Fn("Reset", _reset, n_out=2), cell) if self._resets else cell
+            scan = Scan(body, axis=1, mode=mode)
         super().__init__(
             None if initial_state else Fn(self._kind, start, n_in=scan.n_in - 1, n_out=scan.n_in),
             scan,  # outputs, state
@@ -114,11 +117,14 @@ class _OfOneKindOfCell(Recurrent):
         mode: str = "train",
         return_state: bool = False,
         initial_state: bool = False,
+        *,
         name: str | None = None,
     ) -> None:
         cell = self._cell_class(n_units, name="cell")
         name = name or f"{self._kind}_{n_units}"
-        super().__init__(cell, None, mode, return_state, initial_state, False, name)
+        super().__init__(
+            cell, None, mode=mode, return_state=return_state, initial_state=initial_state, name=name
+        )
         self._sublayers_to_print = []
 
 
@@ -145,6 +151,17 @@ class GRU(_OfOneKindOfCell):
 
     _cell_class = GRUCell
 
+    def __init__(
+        self,
+        n_units: int,
+        mode: str = "train",
+        *,
+        return_state: bool = False,
+        initial_state: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(n_units, mode, return_state, initial_state, name=name)
+
 
 @configurable
 class ResetCore(Recurrent):
@@ -158,13 +175,19 @@ class ResetCore(Recurrent):
     [[[1.0], [2.0], [1.0], [2.0]]]
     """
 
+    _resets = True
+
+    # Inherited, it would also take the gin bindings that are meant for `Recurrent`.
     def __init__(
         self,
         cell: Layer,
         d_state: int | None = None,
+        *,
         mode: str = "train",
         return_state: bool = False,
         initial_state: bool = False,
         name: str | None = None,
     ) -> None:
-        super().__init__(cell, d_state, mode, return_state, initial_state, True, name)
+        super().__init__(
+            cell, d_state, mode=mode, return_state=return_state, initial_state=initial_state, name=name
+        )

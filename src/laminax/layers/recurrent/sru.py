@@ -32,7 +32,7 @@ class SRU(Affine):
     """
 
     def __init__(
-        self, n_units: int, activation: Layer | None = None, mode: str = "train", name: str | None = None
+        self, n_units: int, activation: Layer | None = None, mode: str = "train", *, name: str | None = None
     ) -> None:
         require_counts("SRU", n_units=n_units)
         super().__init__(GLOROT_UNIFORM, NEARLY_ZERO, True, name or f"SRU_{n_units}")

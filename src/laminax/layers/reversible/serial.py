@@ -29,8 +29,7 @@ class _Visit(NamedTuple):
 class ReversibleSerial(Serial, ReversibleLayer):
     """A `Serial` of reversible layers, whose gradient needs no more activation memory for more of them.
 
-    >>> from laminax.layers import Fn
-    >>> from laminax.layers.reversible import ReversibleHalfResidual, ReversibleSwap
+    >>> from laminax.layers import Fn, ReversibleHalfResidual, ReversibleSwap
     >>> half = ReversibleHalfResidual(Fn("Square", lambda x: x * x))
     >>> stack = ReversibleSerial(half, ReversibleSwap(), half)
     >>> float(jax.grad(lambda x: stack((1.0, x))[0])(2.0))  # Of x + (1 + x²)².

@@ -119,7 +119,7 @@ def Merit(metric: Callable[[], Layer] = WeightedCategoryAccuracy) -> Layer:
     def finish(totals: Totals) -> jax.Array:
         return parts[0].finish(totals.sum) - 1e-4 * parts[1].finish(totals.weight)
 
-    return Metric("Merit", count, 3, finish)
+    return Metric("Merit", count, 3, finish=finish)
 
 
 @configurable

@@ -16,6 +16,7 @@ class EarlyStopping(TrainingStepCallback):
     def __init__(
         self,
         loop: Any = None,
+        *,
         metric: str = "loss",
         patience: int = 3,
         min_delta: float = 0.0,

@@ -49,7 +49,7 @@ class Profile(TrainingStepCallback):
 
     uses_model = False
 
-    def __init__(self, loop: Any = None, first_step: int = 10, last_step: int = 12) -> None:
+    def __init__(self, loop: Any = None, *, first_step: int = 10, last_step: int = 12) -> None:
         if not 1 <= first_step <= last_step:
             raise ConfigError(
                 f"Profile needs 1 <= first_step <= last_step, got {first_step} and {last_step}."
