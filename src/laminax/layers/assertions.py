@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
-from laminax.layers.base import Layer
+from laminax.layers.base import Layer, tree
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.combinators.wrappers import Wrapper
 
@@ -51,7 +51,7 @@ class AssertFunction(Wrapper):
     Each side is written as for `AssertShape`, and the two share their letters. The weights are the layer's.
     """
 
-    _unwrapped = ("weights", "state")
+    _unwrapped = tree.KINDS
 
     def __init__(self, specification: str, layer: Layer, message: str | None = None) -> None:
         super().__init__(layer)

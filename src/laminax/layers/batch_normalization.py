@@ -8,6 +8,7 @@ import numpy as np
 
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
+from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.initializers import filled
 from laminax.shapes import ShapeDtype
@@ -55,16 +56,13 @@ class BatchNorm(Layer):
         self.state = filled(kept, 0), filled(kept, 1), np.zeros((), np.int32)
 
     def forward(self, x: jax.Array) -> jax.Array:
-        x, axes = x.astype(jnp.promote_types(x.dtype, jnp.float32)), self._axes_of(x.ndim)
+        x, axes = precision.widened(x), self._axes_of(x.ndim)
         mean, variance, count = self.state
         if mean.shape != tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)):
             raise LayerError(f"has statistics of shape {list(mean.shape)}, which do not fit {list(x.shape)}.")
         if self.mode == "train":
-            running, mean, variance = (
-                (mean, variance),
-                x.mean(axes, keepdims=True),
-                x.var(axes, keepdims=True),
-            )
+            running = mean, variance
+            mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
             self.state = *map(self._moved, running, (mean, variance)), count + 1
         weights = {
             name: it.reshape(mean.shape) for name, it in zip(self.weight_names, self.weights, strict=True)
@@ -115,6 +113,6 @@ class FilterResponseNorm(Layer):
 
     def forward(self, x: jax.Array) -> jax.Array:
         scale, bias, *learnt = self.weights
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = precision.widened(x)
         mean_square = jnp.mean(x * x, axis=tuple(range(1, x.ndim - 1)), keepdims=True)
         return x * jax.lax.rsqrt(mean_square + self._epsilon + sum(map(abs, learnt))) * scale + bias

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from laminax.config import configurable
+from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.initializers import filled
 from laminax.shapes import ShapeDtype
@@ -29,7 +30,7 @@ class LayerNorm(Layer):
 
     def forward(self, x: jax.Array) -> jax.Array:
         scale, bias = self.weights
-        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = precision.widened(x)
         if not self._center:
             return _unit_rms(x, self._epsilon) * scale
         return _standardized(x, scale.astype(x.dtype), self._epsilon) + bias
@@ -49,7 +50,7 @@ class RMSNorm(Layer):
         self.weights = filled(input_signature.shape[-1:], 1)
 
     def forward(self, x: jax.Array) -> jax.Array:
-        return _unit_rms(x.astype(jnp.promote_types(x.dtype, jnp.float32)), self._epsilon) * self.weights
+        return _unit_rms(precision.widened(x), self._epsilon) * self.weights
 
 
 def _unit_rms(x: jax.Array, epsilon: float) -> jax.Array:

@@ -9,6 +9,11 @@ import jax.numpy as jnp
 from laminax.layers.base import policy
 
 
+def widened(x: jax.Array) -> jax.Array:
+    """`x` in float32 at least, as norms, softmax and losses need it."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def matmul(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
     """`x @ kernel` over the last axis of `x`; or `x @ kernel.T`, with no copy of the kernel."""
     # XLA's CPU kernels are fastest on plain matrices, and their gradients then need no transposes.

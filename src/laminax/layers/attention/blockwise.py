@@ -47,11 +47,15 @@ def _dropped(tile: jax.Array, noise: Noise, row: jax.Array, column: jax.Array) -
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(rounding: str, queries: jax.Array, keys: jax.Array, values: jax.Array, noise: Noise) -> jax.Array:
-    return _forward(rounding, queries, keys, values, noise)[0]
+def _attend(
+    chosen_precision: str, queries: jax.Array, keys: jax.Array, values: jax.Array, noise: Noise
+) -> jax.Array:
+    return _forward(chosen_precision, queries, keys, values, noise)[0]
 
 
-def _forward(rounding: str, queries: jax.Array, keys: jax.Array, values: jax.Array, noise: Noise) -> Tree:
+def _forward(
+    chosen_precision: str, queries: jax.Array, keys: jax.Array, values: jax.Array, noise: Noise
+) -> Tree:
     def of_row(row: jax.Array) -> tuple[jax.Array, jax.Array]:
         def add_tile(column: jax.Array, so_far: Tree) -> Tree:
             old_peak, total, attended = so_far
@@ -68,12 +72,12 @@ def _forward(rounding: str, queries: jax.Array, keys: jax.Array, values: jax.Arr
         peak, total, attended = jax.lax.fori_loop(0, row + 1, add_tile, start)
         return attended / total, peak + jnp.log(total)
 
-    with policy.using(precision=rounding):
+    with policy.using(precision=chosen_precision):
         attended, log_totals = jax.lax.map(of_row, jnp.arange(len(queries)))
     return attended, (queries, keys, values, noise, attended, log_totals)
 
 
-def _backward(rounding: str, saved: Tree, grads: jax.Array) -> Tree:
+def _backward(chosen_precision: str, saved: Tree, grads: jax.Array) -> Tree:
     queries, keys, values, noise, attended, log_totals = saved
     baselines = (grads * attended).sum(-1, keepdims=True)
 
@@ -97,7 +101,7 @@ def _backward(rounding: str, saved: Tree, grads: jax.Array) -> Tree:
         )
         return of_columns, query_grad
 
-    with policy.using(precision=rounding):
+    with policy.using(precision=chosen_precision):
         start = [jnp.zeros_like(keys), jnp.zeros_like(values)]
         (key_grads, value_grads), query_grads = jax.lax.scan(of_row, start, jnp.arange(len(queries)))
     return query_grads, key_grads, value_grads, None

@@ -17,6 +17,7 @@ from laminax.layers.attention.windows import Items
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
 from laminax.layers.core import Dropout
+from laminax.layers.core.linear import require_width
 from laminax.layers.initializers import GLOROT_UNIFORM, filled
 
 # Scores for what a query should not see. It falls back on each only if it has nothing better.
@@ -138,10 +139,7 @@ class SelfAttention(Layer):
     def _project(self, inputs: Any, positions: jax.Array) -> tuple[jax.Array, Items]:
         x, mask = self._vectors_and_mask(inputs)
         kernels, biases = self.weights[: len(self._widths)], self.weights[len(self._widths) + 1 :]
-        if x.shape[-1] != kernels[0].shape[1]:
-            raise LayerError(
-                f"has weights for inputs of width {kernels[0].shape[1]}, got width {x.shape[-1]}."
-            )
+        require_width(x, kernels[0].shape[1])
         heads = split_heads(precision.matmul(x, merge_heads(jnp.concat(kernels, axis=-1))), self._n_heads)
         if biases:
             heads += jnp.concat(biases, axis=-1)[:, None]
@@ -164,7 +162,7 @@ class SelfAttention(Layer):
 
     def _scores(self, queries: jax.Array, positions: jax.Array, items: Items) -> jax.Array:
         scores = precision.contract("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, items.keys)
-        return scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+        return precision.widened(scores)
 
     def _attend(
         self, queries: jax.Array, positions: jax.Array, items: Items, window: int | None = None

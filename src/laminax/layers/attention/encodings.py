@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,37 +12,11 @@ from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.attention.positions import turned
-from laminax.layers.base import Layer
-from laminax.layers.base.caches import Cursor
+from laminax.layers.attention.positions import PositionReader, turned
 from laminax.layers.core import Dropout
 from laminax.layers.initializers import Initializer, RandomNormalInitializer
 
 _STANDARD_NORMAL = RandomNormalInitializer(1.0)
-
-
-class PositionReader(Layer):
-    """A layer that remembers nothing while decoding but where it is. A subclass defines `at`."""
-
-    max_len: int | None = None
-    _limit_name = "max_len"
-
-    def at(self, x: jax.Array, positions: jax.Array) -> Any:
-        """The outputs for vectors `[batch, length, width]` that stand at `positions`."""
-        raise NotImplementedError
-
-    def forward(self, x: jax.Array) -> Any:
-        if self.max_len and x.shape[1] > self.max_len:
-            raise LayerError(f"got {x.shape[1]} positions, but {self._limit_name} is {self.max_len}.")
-        return self.at(x, jnp.arange(x.shape[1])[None])
-
-    def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
-        return ()
-
-    def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[Any, tuple[()]]:
-        if self.max_len:
-            cursor.require_room(self.max_len, self._limit_name)
-        return self.at(x, cursor.positions), cache
 
 
 @configurable

@@ -45,9 +45,7 @@ def attend(
         return x.reshape(*keys.shape[:-2], n_groups * n_queries, x.shape[-1])
 
     scores = precision.contract("...qd,...kd->...qk", grouped(queries * width**-0.5), keys)
-    scores = scores.reshape(*batch, n_queries, keys.shape[-2]).astype(
-        jnp.promote_types(scores.dtype, jnp.float32)
-    )
+    scores = precision.widened(scores.reshape(*batch, n_queries, keys.shape[-2]))
     if bias is not None:
         scores += bias
     if mask is not None:

@@ -13,8 +13,8 @@ from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers import precision
 from laminax.layers.attention.causal import DotProductCausalAttention
-from laminax.layers.attention.encodings import PositionReader
 from laminax.layers.attention.masked import head_width
+from laminax.layers.attention.positions import PositionReader
 from laminax.layers.base import Fn, Layer
 from laminax.layers.combinators import Branch, Composite
 from laminax.layers.combinators.stack import as_stack

@@ -78,8 +78,8 @@ class PositionalEncoding(Layer):
         self.max_len, self._d_feature, self._use_bfloat16, self._mode = max_len, d_feature, use_bfloat16, mode
         self._start_from_zero_prob, self._max_offset = start_from_zero_prob, max_offset_to_add
         self.weight_names = ("table",) if d_feature is None else ("table", "projection")
-        if dropout:  # Otherwise it has no sublayer, and its weights are the bare table.
-            self.dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode)
+        # With no dropout it has no sublayer, and its weights are the bare table.
+        self.dropout = Dropout(dropout, (0, *dropout_broadcast_dims), mode) if dropout else None
 
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
         width = input_signature.shape[-1]
@@ -115,11 +115,35 @@ class PositionalEncoding(Layer):
     def _add(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
         if self._d_feature:
             vectors = precision.matmul(vectors, self.weights[1])
-        return x + (self.dropout(vectors) if self.sublayers else vectors)
+        return x + (self.dropout(vectors) if self.dropout else vectors)
+
+
+class PositionReader(Layer):
+    """A layer that remembers nothing while decoding but where it is. A subclass defines `at`."""
+
+    max_len: int | None = None
+    _limit_name = "max_len"
+
+    def at(self, x: jax.Array, positions: jax.Array) -> Any:
+        """The outputs for vectors `[batch, length, width]` that stand at `positions`."""
+        raise NotImplementedError
+
+    def forward(self, x: jax.Array) -> Any:
+        if self.max_len and x.shape[1] > self.max_len:
+            raise LayerError(f"got {x.shape[1]} positions, but {self._limit_name} is {self.max_len}.")
+        return self.at(x, jnp.arange(x.shape[1])[None])
+
+    def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
+        return ()
+
+    def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[Any, tuple[()]]:
+        if self.max_len:
+            cursor.require_room(self.max_len, self._limit_name)
+        return self.at(x, cursor.positions), cache
 
 
 @configurable
-class RotaryPositionalEncoding(Layer):
+class RotaryPositionalEncoding(PositionReader):
     """Turns pairs of features by angles that grow with position, so that scores depend on distance alone.
 
     Apply it to queries and to keys, `[batch, length, heads * d_head]`. In each head, feature `i` pairs with
@@ -134,14 +158,8 @@ class RotaryPositionalEncoding(Layer):
         super().__init__()
         self._d_head, self._base, self._mode = d_head, base, mode
 
-    def forward(self, x: jax.Array) -> jax.Array:
-        return turned(x, jnp.arange(x.shape[1])[None], self._d_head, self._base)
-
-    def init_cache(self, x: jax.Array, capacity: int | None) -> tuple[()]:
-        return ()
-
-    def decode(self, x: jax.Array, cache: tuple[()], cursor: Cursor) -> tuple[jax.Array, tuple[()]]:
-        return turned(x, cursor.positions, self._d_head, self._base), cache
+    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        return turned(x, positions, self._d_head, self._base)
 
 
 def turned(x: jax.Array, positions: jax.Array, d_head: int, base: float = 10000.0) -> jax.Array:

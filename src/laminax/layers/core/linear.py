@@ -85,9 +85,13 @@ class Dense(Affine):
         return self.add_bias(_project(x, self.kernel))
 
 
-def _project(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
-    if x.shape[-1] != (width := kernel.shape[transposed]):
+def require_width(x: jax.Array, width: int) -> None:
+    if x.shape[-1] != width:
         raise LayerError(f"has weights for inputs of width {width}, got width {x.shape[-1]}.")
+
+
+def _project(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
+    require_width(x, kernel.shape[transposed])
     return precision.matmul(x, kernel, transposed)
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from laminax.config import configurable
 from laminax.errors import ConfigError
+from laminax.layers import precision
 from laminax.layers.base import Layer, id_checks
 from laminax.layers.metrics.totals import Metric, Totals, like, sum_of, weighted
 
@@ -23,7 +24,7 @@ def _cross_entropy(name: str, n_in: int, smoothing: float | None = None, cutoff:
         raise ConfigError(f"label_smoothing lies from 0 to 1, got {smoothing}.")
 
     def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
-        logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+        logits = precision.widened(logits)
         labels = checked_labels(logits, targets, weights)
         is_target = labels[..., None] == jnp.arange(logits.shape[-1])
         # A masked sum fuses with the softmax's gradient, where a gather would need a scatter.

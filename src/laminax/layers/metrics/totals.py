@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from laminax import shapes
 from laminax.errors import LayerError
+from laminax.layers import precision
 from laminax.layers.base import Layer, PureLayer
 from laminax.layers.combinators import Serial
 from laminax.layers.combinators.stack import as_stack
@@ -53,7 +54,7 @@ class Metric(PureLayer):
 
 def weighted(values: jax.Array, weights: jax.Array | None = None) -> Totals:
     """The totals of a weighted mean. A value of weight zero counts for nothing, even if it is not finite."""
-    values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+    values = precision.widened(values)
     if weights is None:
         return Totals(values.sum(), jnp.float32(values.size))
     weights = like(weights, values, "weights", may_broadcast=True).astype(values.dtype)

@@ -13,6 +13,7 @@ from laminax.errors import LayerError
 from laminax.fastmath import random
 from laminax.layers import precision
 from laminax.layers.base import Fn, Layer, blame
+from laminax.layers.core.linear import require_width
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer, RandomUniformInitializer
 from laminax.layers.recurrent.unrolling import Arrays
 from laminax.shapes import ShapeDtype
@@ -62,8 +63,7 @@ class GatedCell(Layer):
             raise blame.not_initialized()
         kernels, biases = self.weights[::2], self.weights[1::2]
         width = len(kernels[0]) - self.n_units
-        if x.shape[-1] != width:
-            raise LayerError(f"has weights for inputs of width {width}, got width {x.shape[-1]}.")
+        require_width(x, width)
         if state.shape[-1] != self.d_state:
             raise LayerError(f"needs a state of width {self.d_state}, got width {state.shape[-1]}.")
         projections = tuple(

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.errors import LayerError
 from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
-from laminax.layers.core.linear import Affine
+from laminax.layers.core.linear import Affine, require_width
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO
 from laminax.layers.recurrent.cells import require_sequences, zero_state
 from laminax.shapes import ShapeDtype
@@ -57,8 +56,7 @@ class SRU(Affine):
 
     def _scan(self, x: jax.Array, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
         require_sequences(x)
-        if x.shape[-1] != len(self.kernel):
-            raise LayerError(f"has weights for inputs of width {len(self.kernel)}, got width {x.shape[-1]}.")
+        require_width(x, len(self.kernel))
         scores = self.add_bias(precision.matmul(x, self.kernel))
         read, keep, candidate, *projected = jnp.split(scores, scores.shape[-1] // self._n_units, axis=-1)
         read, keep = jax.nn.sigmoid(read), jax.nn.sigmoid(keep)

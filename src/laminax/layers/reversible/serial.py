@@ -56,7 +56,7 @@ class ReversibleSerial(Serial, ReversibleLayer):
             return super().forward(inputs)
         run = jax.custom_vjp(self._run_steps, nondiff_argnums=(0,))
         run.defvjp(self._forward_pass, self._backward_pass)
-        stack = jax.tree.map(_at_least_float32, as_stack(inputs))
+        stack = jax.tree.map(_out_of_half_precision, as_stack(inputs))
         # The policy is an argument because JAX may trace both passes after the call has returned.
         stack, self.state = (self._run_steps if self._keep_activations else run)(
             policy.current(), stack, self.weights, self.state, self.rng
@@ -132,7 +132,7 @@ def _undo(
     return as_stack(inputs), as_stack(input_grads), weight_grads
 
 
-def _at_least_float32(x: Any) -> Any:
+def _out_of_half_precision(x: Any) -> Any:
     """Subtracting in half precision would not give back what was added to."""
     return x.astype(jnp.float32) if jnp.result_type(x) in (jnp.bfloat16, jnp.float16) else x
 

@@ -56,9 +56,7 @@ class Progress(TrainingStepCallback):
             *_shown(values),
             *(self._time_left(step) if split == "train" else ()),
         ]
-        with contextlib.suppress(
-            BrokenPipeError
-        ):  # The reader has gone, which is no reason to stop training.
+        with contextlib.suppress(BrokenPipeError):  # A reader that has gone is no reason to stop training.
             print("  ".join(parts), flush=True)
 
     def on_run_end(self) -> None:
