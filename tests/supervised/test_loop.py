@@ -237,6 +237,21 @@ def test_tensorboard_and_the_profiler_write_their_files(tmp_path):
     assert len(list((tmp_path / "profile").rglob("*.xplane.pb"))) == 1
 
 
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: callbacks.EarlyStopping("accuracy"), "takes the loop first, got 'accuracy'"),
+        (lambda: callbacks.Profile(5), "takes the loop first, got 5"),
+        (lambda: callbacks.EarlyStopping(min_delta=-1), "min_delta to be a number of at least 0"),
+        (lambda: callbacks.Profile(first_step=20), "last_step to be a whole number of at least 20"),
+        (lambda: linear(callbacks=[callbacks.Profile]).run(1), "give an output_dir"),
+    ],
+)
+def test_a_callback_that_cannot_work_is_refused_before_the_first_step(build, message):
+    with pytest.raises(ConfigError, match=message):
+        build()
+
+
 def test_a_stream_may_fill_one_buffer_again_and_again():
     def refilled():
         buffer = np.zeros((1, 1), np.float32)

@@ -63,7 +63,7 @@ def test_gin_binds_a_schedule():
         (lambda: lr.exponential_decay(1, 2, 10), "decay_factor"),
         (lambda: lr.multifactor("constant * cosin_decay"), 'Did you mean "cosine_decay"'),
         (lambda: lr.ReduceOnPlateau(1, factor=1), "factor"),
-        (lambda: lr.ReduceOnPlateau(1, mode="lowest"), "mode"),
+        (lambda: lr.ReduceOnPlateau(1, min_delta=-1), "min_delta"),
         (lambda: lr.ReduceOnPlateau(1).set_state({"best": 1}), "state holds"),
         (lambda: lr.ReduceOnPlateau(1).observe(1, {"accuracy": 1, "f1": 1}), '"loss".*reports: accuracy, f1'),
     ],
@@ -81,11 +81,17 @@ def rates(schedule, values, first_step=1):
     return seen
 
 
-@pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
-def test_plateau_waits_then_reduces_down_to_its_floor(mode, sign):
-    schedule = lr.ReduceOnPlateau(8, mode=mode, factor=0.5, patience=1, min_delta=0.1, min_value=3)
+@pytest.mark.parametrize(("higher_is_better", "sign"), [(False, 1), (True, -1)])
+def test_plateau_waits_then_reduces_down_to_its_floor(higher_is_better, sign):
+    schedule = lr.ReduceOnPlateau(
+        8, higher_is_better=higher_is_better, factor=0.5, patience=1, min_delta=0.1, min_value=3
+    )
     values = [sign * value for value in (math.nan, 5, 6, 4, 3.95, 4, 4, 4, 4, 4)]
     assert rates(schedule, values) == [8, 8, 8, 8, 8, 4, 4, 3, 3, 3]
+
+
+def test_plateau_takes_a_metric_as_the_history_spells_it():
+    assert rates(lr.ReduceOnPlateau(8, "metrics/loss", factor=0.5, patience=0), [1, 2]) == [8, 4]
 
 
 def test_plateau_resumes_from_json_and_counts_a_repeated_evaluation_once():

@@ -185,7 +185,7 @@ class ReduceOnPlateau:
     """Multiplies the rate by `factor` when more than `patience` evaluations in a row set no record.
 
     A record beats the best value of `metric` so far by more than `min_delta`: downwards, or upwards if
-    `mode` is "max". The loop calls `observe` after each evaluation, and saves `get_state()`.
+    `higher_is_better`. The loop calls `observe` after each evaluation, and saves `get_state()`.
 
     >>> schedule = ReduceOnPlateau(1.0, factor=0.5, patience=1)
     >>> for step, loss in [(100, 2.0), (200, 2.1), (300, 2.0)]:
@@ -199,7 +199,7 @@ class ReduceOnPlateau:
         initial_value: float,
         metric: str = "loss",
         *,
-        mode: str = "min",
+        higher_is_better: bool = False,
         factor: float = 0.1,
         patience: int = 10,
         min_delta: float = 0.0,
@@ -208,10 +208,9 @@ class ReduceOnPlateau:
         require_numbers(self, least=0, initial_value=initial_value, patience=patience, min_delta=min_delta)
         require_numbers(self, above=0, below=1, factor=factor)
         require_numbers(self, least=0, most=initial_value, min_value=min_value)
-        if mode not in ("min", "max"):
-            raise ConfigError(f'ReduceOnPlateau.mode must be "min" or "max", got {mode!r}.')
         self.initial_value, self.factor, self.min_value = initial_value, factor, min_value
-        self.metric, self.mode, self.patience, self.min_delta = metric, mode, patience, min_delta
+        self.metric, self.higher_is_better = metric.removeprefix("metrics/"), higher_is_better
+        self.patience, self.min_delta = patience, min_delta
         self._state: dict[str, Any] = {"best": None, "n_stalled": 0, "n_reductions": 0, "last_step": None}
 
     def __call__(self, step: int) -> float:
@@ -252,7 +251,7 @@ class ReduceOnPlateau:
         self._state = dict(state)
 
     def _is_record(self, value: float) -> bool:
-        best, sign = self._state["best"], 1 if self.mode == "max" else -1
+        best, sign = self._state["best"], 1 if self.higher_is_better else -1
         return math.isfinite(value) and (best is None or sign * (value - best) > self.min_delta)
 
 

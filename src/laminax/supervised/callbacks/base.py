@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from laminax.arguments import is_number
 from laminax.errors import ConfigError
 
 
@@ -22,9 +23,13 @@ class TrainingStepCallback:
     # If true, the model holds the current weights during `on_step_begin` and `on_step_end`, and changes to
     # them are kept. That costs a copy of the weights at each such step.
     uses_model = True
-    _loop: Any = None
+    _loop: Any = None  # Subclasses written for Trax use this name.
 
     def __init__(self, loop: Any = None) -> None:
+        if isinstance(loop, str) or is_number(loop):  # It would be dropped in silence when the loop comes.
+            raise ConfigError(
+                f"{type(self).__name__} takes the loop first, got {loop!r}. Give its options by name."
+            )
         self._loop = loop
 
     @property

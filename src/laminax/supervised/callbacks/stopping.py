@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from laminax.arguments import require_counts
+from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.supervised.callbacks.base import TrainingStepCallback, require_metric
 
@@ -23,6 +23,7 @@ class EarlyStopping(TrainingStepCallback):
         higher_is_better: bool = False,
     ) -> None:
         require_counts("EarlyStopping", patience=patience)
+        require_numbers("EarlyStopping", least=0, min_delta=min_delta)
         super().__init__(loop)
         self._metric, self._patience, self._min_delta = metric.removeprefix("metrics/"), patience, min_delta
         self._sign = -1 if higher_is_better else 1

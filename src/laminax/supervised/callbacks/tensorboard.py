@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.extras import import_extra
@@ -50,12 +51,13 @@ class Profile(TrainingStepCallback):
     uses_model = False
 
     def __init__(self, loop: Any = None, *, first_step: int = 10, last_step: int = 12) -> None:
-        if not 1 <= first_step <= last_step:
-            raise ConfigError(
-                f"Profile needs 1 <= first_step <= last_step, got {first_step} and {last_step}."
-            )
+        require_counts("Profile", first_step=first_step)
+        require_counts("Profile", least=first_step, last_step=last_step)
         super().__init__(loop)
         self._first_step, self._last_step, self._is_tracing = first_step, last_step, False
+
+    def on_run_begin(self, last_step: int) -> None:
+        self._folder = _folder(self, "profile")
 
     def call_at(self, step: int) -> bool:
         return step >= self._first_step and step - self.loop.stride < self._last_step
@@ -63,7 +65,7 @@ class Profile(TrainingStepCallback):
     def on_step_begin(self, step: int) -> None:
         if not self._is_tracing:
             jax.block_until_ready(self.loop.state)
-            jax.profiler.start_trace(_folder(self, "profile"))
+            jax.profiler.start_trace(self._folder)
             self._is_tracing = True
 
     def on_step_end(self, step: int) -> None:
