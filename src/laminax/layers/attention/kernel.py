@@ -64,22 +64,34 @@ def attend_causally(
     """`attend`, with each position seeing itself and those before it."""
     length, width = queries.shape[-2:]
     dropout = dropout if dropout and dropout.is_active else None
-    if jax.default_backend() == "gpu" and dropout is None and queries.ndim == 4:
-        return attend_fused(queries, keys, values)
+    if dropout is None and _suits_cudnn(queries, values):
+        return _attend_by_cudnn(queries, keys, values)
     if not isinstance(length, int) or length <= TILE:  # An export's length is free.
         return attend(queries, keys, values, jnp.arange(length) <= jnp.arange(length)[:, None], dropout)
     keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))
     return attend_blockwise(queries * width**-0.5, keys, values, dropout.noise() if dropout else None)
 
 
-def attend_fused(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-    """Causal attention by JAX's own kernel: cuDNN's, where the card, the precision and the width allow."""
-    width, is_rounded = queries.shape[-1], policy.current().precision == "bfloat16"
-    capability = float(getattr(jax.local_devices()[0], "compute_capability", 0))
-    suits_cudnn = is_rounded and capability >= 8 and width % 8 == 0 and width <= 128
-    dtype = jnp.bfloat16 if is_rounded else queries.dtype
-    query, key, value = (x.swapaxes(1, 2).astype(dtype) for x in (queries, keys, values))
-    attended = jax.nn.dot_product_attention(
-        query, key, value, is_causal=True, implementation="cudnn" if suits_cudnn else "xla"
+def _suits_cudnn(queries: jax.Array, values: jax.Array) -> bool:
+    """JAX has no fallback from cuDNN: whatever its kernel cannot take is an error."""
+    if jax.default_backend() != "gpu" or policy.current().precision != "bfloat16":
+        return False
+    # AMD's cards give a name here, such as "gfx942".
+    generation = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    length, width = queries.shape[-2:]
+    return (
+        generation.isdigit()
+        and int(generation) >= 8
+        and queries.ndim == 4
+        and isinstance(length, int)
+        and length > 1  # cuDNN has no gradient for a lone position.
+        and width == values.shape[-1]
+        and width % 8 == 0
+        and width <= 128
     )
+
+
+def _attend_by_cudnn(queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+    query, key, value = (x.swapaxes(1, 2).astype(jnp.bfloat16) for x in (queries, keys, values))
+    attended = jax.nn.dot_product_attention(query, key, value, is_causal=True, implementation="cudnn")
     return attended.swapaxes(1, 2).astype(queries.dtype)
