@@ -99,7 +99,7 @@ class AxialPositionalEncoding(PositionReader):
     def forward(self, x: jax.Array) -> jax.Array:
         if x.ndim != 3 and x.shape[1:-1] != self._shape:
             raise LayerError(f"needs sequences, or grids of {list(self._shape)}; got {shapes.describe(x)}.")
-        return super().forward(x.reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
+        return super().forward(x.reshape(x.shape[0], -1, x.shape[-1])).reshape(x.shape)
 
     def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         if x.shape[-1] != sum(self._d_embs):
@@ -107,8 +107,8 @@ class AxialPositionalEncoding(PositionReader):
         places = zip(self.weights, jnp.unravel_index(positions, self._shape), strict=True)
         vectors = jnp.concat([table.reshape(-1, table.shape[-1])[at] for table, at in places], axis=-1)
         if self.dropout and self.dropout.is_active:
-            scales = self.dropout(jnp.ones((len(x), *self._shape, x.shape[-1]), vectors.dtype))
-            vectors *= scales.reshape(len(x), -1, x.shape[-1])[:, : x.shape[1]]
+            scales = self.dropout(jnp.ones((x.shape[0], *self._shape, x.shape[-1]), vectors.dtype))
+            vectors *= scales.reshape(x.shape[0], -1, x.shape[-1])[:, : x.shape[1]]
         return x + vectors
 
 

@@ -90,7 +90,7 @@ class Scan(Combinator):
             return (new_carry, state), (stack[:n_outputs], id_ranges)
 
         sequences = jax.tree.map(lambda sequence: jnp.moveaxis(sequence, self._axis, 0), sequences)
-        positions = jnp.arange(len(jax.tree.leaves(sequences)[0]))
+        positions = jnp.arange(jax.tree.leaves(sequences)[0].shape[0])
         (carry, self.body.state), (outputs, id_ranges) = jax.lax.scan(
             jax.checkpoint(step, prevent_cse=False) if self._remat else step,
             (carry, self.body.state),
@@ -158,7 +158,9 @@ class Chunk(Combinator):
         self._chunk_size, self._pass_unchunkable = chunk_size, pass_unchunkable
 
     def forward(self, inputs: Any) -> Any:
-        size, n_rows = self._chunk_size, len(jax.tree.leaves(inputs)[0])
+        size, n_rows = self._chunk_size, jax.tree.leaves(inputs)[0].shape[0]
+        if not isinstance(n_rows, int):  # An export's batch size is free.
+            return self._scan.body(inputs)
         if size > 0 and n_rows % size and not self._pass_unchunkable:
             raise LayerError(f"cannot cut a batch of {n_rows} into chunks of {size}.")
         # A decoding cache holds every row, so it cannot be cut.

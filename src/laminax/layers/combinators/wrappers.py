@@ -2,6 +2,7 @@
 
 import functools
 import math
+import numbers
 from typing import Any
 
 import jax
@@ -37,14 +38,16 @@ class Accelerate(Wrapper):
     def forward(self, inputs: Any) -> Any:
         if frames.initializer.get() or frames.has_tracers((inputs, self.weights)):
             return self.sublayer(inputs)
-        outputs, self.state, id_ranges = self._compiled(inputs, self.weights, self.state, self.rng)
+        outputs, self.state, id_ranges = self._compiled(
+            _settings(self), inputs, self.weights, self.state, self.rng
+        )
         id_checks.raise_if_outside(id_ranges)
         return outputs
 
     @functools.cached_property
     def _compiled(self) -> Any:
-        @jax.jit
-        def run(*arguments: Any) -> Any:
+        @functools.partial(jax.jit, static_argnums=0)
+        def run(settings: tuple[Any, ...], *arguments: Any) -> Any:
             with id_checks.collecting() as id_ranges:
                 return *self.sublayer.pure_fn(*arguments), id_ranges
 
@@ -60,6 +63,12 @@ class Accelerate(Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_compiled"}
+
+
+def _settings(root: Layer) -> tuple[Any, ...]:
+    """What users may set between calls, and a compiled call would not see: modes and dropout rates."""
+    rates = ((layer, getattr(layer, "rate", None)) for layer, _ in tree.walk(root))
+    return tuple((layer.mode, rate if isinstance(rate, numbers.Real) else None) for layer, rate in rates)
 
 
 @configurable

@@ -171,7 +171,7 @@ def MakeZeroState(depth_multiplier: int = 1) -> Layer:
 
 def zero_state(x: jax.Array, width: int) -> jax.Array:
     require_sequences(x)
-    return jnp.zeros((len(x), width), jnp.promote_types(x.dtype, jnp.float32))
+    return jnp.zeros((x.shape[0], width), jnp.promote_types(x.dtype, jnp.float32))
 
 
 def require_sequences(x: jax.Array) -> None:
