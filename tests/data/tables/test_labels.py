@@ -57,12 +57,20 @@ def test_evaluation_labels_use_the_names_of_training():
     assert labels(["0.5", "0.5"], names=["1.5", "0.5"]).targets.tolist() == [1, 1]
     with pytest.raises(DataError, match=r'a\.csv, line 3: training never saw the label "POS".*mean "pos"'):
         labels(["neg", "POS"], names=["neg", "pos"])
+    with pytest.raises(DataError, match=r'label "POS".* Nor did it see: NEG, meh'):
+        labels(["POS", "NEG", "meh"], names=["neg", "pos"])
 
 
 @pytest.mark.parametrize(
     "values, message",
     [
         (["a", " ", "b"], 'a.csv, line 3: "y" is empty'),
+        (["", "a", "#N/A", "b", ""], "line 2: .* Other lines with no label: 4, 6"),
+        (
+            ["pos", "neg", "Pos", "NEG", "POS", "meh", "Pos "],
+            r'only in case.*\n  "pos" .line 2., "Pos" .line 4., "POS" .line 6.\n'
+            r'  "neg" .line 3., "NEG" .line 5.$',
+        ),
         ([1, None], 'line 3: "y" is empty'),
         (["a", "#N/A"], 'line 3: "y" is #N/A'),
         (["pos", "neg", "Pos"], 'line 4: "Pos" differs only in case from "pos" on line 2'),

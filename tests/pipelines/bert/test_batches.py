@@ -112,3 +112,10 @@ def test_a_row_of_totals_is_refused_but_a_text_with_that_label_is_not(tmp_path, 
     with pytest.raises(DataError, match=r"line 5: .* the sum of the rows above"):
         labelled(tmp_path, [*rows, (text, sum(labels))])
     assert len(labelled(tmp_path, [*rows, ("a total bore", sum(labels))]).rows) == 4
+
+
+def test_a_class_with_a_single_row_is_kept_with_a_warning(tmp_path, caplog):
+    labelled(tmp_path, MOODS)
+    assert not caplog.records
+    assert labelled(tmp_path, [*MOODS, ("jack", "Cross")]).labels == ("Cross", "Glad", "Sad")
+    assert "a class has a single row" in caplog.text and '"Cross" (line 34)' in caplog.text

@@ -53,11 +53,11 @@ def read_labels(
     if not rows:
         raise DataError(f'There are no rows, so "{column}" has no labels.')
     labels = [_Label(row.text(column).strip(), row.path, row.line) for row in rows]
-    for text, path, line in labels:
-        if not text or _SPREADSHEET_ERROR.fullmatch(text):
-            raise error_at(
-                path, line, f'"{column}" is {text or "empty"}. Give the row a label, or delete it.'
-            )
+    if absent := [label for label in labels if is_no_label(label.text)]:
+        (text, path, line), *others = absent
+        problem = f'"{column}" is {text or "empty"}. Give the row a label, or delete it.'
+        more = f" Other lines with no label: {listed(str(it.line) for it in others)}." if others else ""
+        raise error_at(path, line, problem + more)
     if (task or ("classification" if names else _choose_task(labels))) == "regression":
         return Labels("regression", (), _as_float32(read_numbers(rows, column, _FORCE_CLASSES), labels))
     if not names and len(names := _class_names(labels)) == 1:
@@ -89,6 +89,10 @@ def read_tags(
         raise DataError("There are no sentences, so there are no tags.")
     names = names or sorted(_class_names(labels), key=lambda name: name != "O")
     return tuple(names), np.split(_indices(labels, names), ends[:-1])
+
+
+def is_no_label(text: str) -> bool:
+    return not text or bool(_SPREADSHEET_ERROR.fullmatch(text))
 
 
 def _choose_task(labels: Sequence[_Label]) -> Task:
@@ -141,28 +145,46 @@ def _first_uses(labels: Sequence[_Label]) -> Iterable[_Label]:
 
 def _class_names(labels: Sequence[_Label]) -> list[str]:
     """Each class in its first spelling, sorted: numbers by value, then words."""
-    classes: dict[str, _Label] = {}
+    alike: dict[str, dict[str, _Label]] = {}
     for label in _first_uses(labels):
-        first = classes.setdefault(_likeness(label.text), label)
-        if _identity(first.text) != _identity(label.text):
-            how = "case" if first.text.casefold() == label.text.casefold() else "how it is typed"
-            problem = f'"{shown(label.text)}" differs only in {how} from "{shown(first.text)}"'
-            advice = "Spell them alike, or rename one."
-            raise error_at(label.path, label.line, f"{problem} on line {first.line}. {advice}")
+        alike.setdefault(_likeness(label.text), {}).setdefault(_identity(label.text), label)
+    groups = [list(spellings.values()) for spellings in alike.values()]
+    if mixed := [group for group in groups if len(group) > 1]:
+        raise _spelt_differently(mixed)
     return sorted(
-        (label.text for label in classes.values()),
+        (label.text for [label] in groups),
         key=lambda name: (min(readings(name).values(), default=np.inf), name),
     )
 
 
+def _spelt_differently(groups: Sequence[Sequence[_Label]]) -> DataError:
+    is_case = all(len({label.text.casefold() for label in group}) == 1 for group in groups)
+    (first, second, *others), *other_groups = groups
+    if not others and not other_groups:
+        how = "case" if is_case else "how it is typed"
+        problem = f'"{shown(second.text)}" differs only in {how} from "{shown(first.text)}"'
+        advice = "Spell them alike, or rename one."
+        return error_at(second.path, second.line, f"{problem} on line {first.line}. {advice}")
+    how = "case" if is_case else "how they are typed"
+    lines = [f"{first.path} has labels that differ only in {how}. Spell each group alike, or rename them:"]
+    return DataError("\n  ".join([*lines, *map(_with_lines, groups)]))
+
+
+def _with_lines(labels: Iterable[_Label]) -> str:
+    return ", ".join(f'"{shown(label.text)}" (line {label.line})' for label in labels)
+
+
 def _indices(labels: Sequence[_Label], names: Sequence[str]) -> np.ndarray:
     known = {_identity(name): index for index, name in enumerate(names)}
-    indices = {}
-    for text, path, line in _first_uses(labels):
-        if _identity(text) not in known:
-            alike = [name for name in names if _likeness(name) == _likeness(text)]
-            hint = f' Did you mean "{shown(alike[0])}"?' if alike else did_you_mean(shown(text), names)
-            problem = f'training never saw the label "{shown(text)}". Its labels are: {listed(names)}.'
-            raise error_at(path, line, problem + (hint or " Mend the label, or add it to the training file."))
-        indices[text] = known[_identity(text)]
+    firsts = list(_first_uses(labels))
+    if unseen := [label for label in firsts if _identity(label.text) not in known]:
+        (text, path, line), *others = unseen
+        alike = [name for name in names if _likeness(name) == _likeness(text)]
+        hint = f' Did you mean "{shown(alike[0])}"?' if alike else did_you_mean(shown(text), names)
+        problem = f'training never saw the label "{shown(text)}". Its labels are: {listed(names)}.'
+        more = f" Nor did it see: {listed(it.text for it in others)}." if others else ""
+        raise error_at(
+            path, line, problem + (hint or " Mend the label, or add it to the training file.") + more
+        )
+    indices = {label.text: known[_identity(label.text)] for label in firsts}
     return np.array([indices[label.text] for label in labels], np.int32)

@@ -4,22 +4,22 @@ import collections
 import dataclasses
 import hashlib
 import json
-import re
+import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from laminax.data.tables import Row, open_table, read_conll
-from laminax.data.tables.labels import Labels, read_labels, read_tags
+from laminax.data.tables.labels import read_labels, read_tags
 from laminax.data.tables.reading import table_format
-from laminax.data.tables.rows import cell_text, column_key, error_at
+from laminax.data.tables.rows import cell_text, column_key, listed
+from laminax.data.tables.summaries import refuse_summaries
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.pipelines.bert.texts import Columns
 
 TASKS = ("classification", "regression", "tagging")
 _WORDS = "words"
-_TOTAL = re.compile(r"\W*((grand )?totals?|sum)?\W*", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +56,10 @@ class Labelled:
         with open_table(path, columns.wanted) as table:
             rows = list(table)
         label: Any = columns.label
+        refuse_summaries(rows, [it for it in (columns.text, columns.text_pair) if it is not None], label)
         found = read_labels(rows, label, task=task, names=names)  # type: ignore[arg-type]
-        _refuse_totals(rows[-1], columns, found)
         if not labels:
+            _warn_of_lone_classes(rows, found.names, found.targets)
             is_typed = all(type(row.value(label)) in (bool, int, float) for row in rows)
             labels = [json.loads(name) if is_typed else name for name in found.names]
         return cls(found.task, tuple(labels), columns, rows, found.targets.tolist())
@@ -113,17 +114,15 @@ class Labelled:
         )
 
 
-def _refuse_totals(last: Row, columns: Columns, found: Labels) -> None:
-    """A spreadsheet's last row may add up the labels, which would pass for one more example."""
-    numbers = found.targets.astype(np.float64)
-    if found.names:
-        numbers = np.array([float(name) if name.isdecimal() else np.nan for name in found.names])[
-            found.targets
-        ]
-    is_sum = np.count_nonzero(numbers) > 2 and np.isclose(numbers[:-1].sum(), numbers[-1], rtol=1e-4)
-    if is_sum and _TOTAL.fullmatch(last.text(columns.text)):
-        raise error_at(
-            last.path,
-            last.line,
-            f'"{columns.label}" is the sum of the rows above. Delete this row of totals.',
+def _warn_of_lone_classes(rows: Sequence[Row], names: Sequence[str], targets: np.ndarray) -> None:
+    """Such a class is often a slip of the keyboard, or a subtotal."""
+    if not names:
+        return
+    lone = np.flatnonzero(np.bincount(targets)[targets] == 1).tolist()
+    if lone:
+        logging.getLogger("laminax").warning(
+            "%s: %s a single row, too few to learn from or to evaluate on: %s. Check for a mistake.",
+            rows[0].path,
+            "a class has" if len(lone) == 1 else f"{len(lone):,} classes have",
+            listed(f'"{names[targets[at]][:40]}" (line {rows[at].line})' for at in lone),
         )
