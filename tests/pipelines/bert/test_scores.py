@@ -2,8 +2,12 @@ import jax
 import numpy as np
 import pytest
 
+from laminax.layers import Serial
 from laminax.pipelines.bert.entities import EntityFScore, Scheme
+from laminax.pipelines.bert.recipe import Merit
 from laminax.pipelines.bert.scores import score_classes, score_entities, score_numbers
+from laminax.supervised.evaluation import Evaluator
+from laminax.supervised.tasks import EvalTask
 
 IOB = ["O", "B-LOC", "I-LOC", "B-creative-work", "I-creative-work"]
 IOBES = [*IOB, "E-LOC", "S-LOC"]
@@ -44,6 +48,16 @@ def test_the_metric_in_training_skips_later_tokens_and_equals_the_final_score():
     words = [[row[counts == 1] for row, counts in zip(it, weights, strict=True)] for it in (true, predicted)]
     f1 = jax.jit(EntityFScore(IOBES).__call__)((np.eye(len(IOBES))[predicted], true, weights))
     assert float(f1) == pytest.approx(score_entities(*words, IOBES).overall["f1"])
+
+
+@pytest.mark.parametrize("loss", [0.02766, 0.02738])
+def test_merit_tells_apart_losses_that_are_close(loss):
+    logits = np.log(np.float32([[np.exp(-loss), 1 - np.exp(-loss)]]))
+    task = EvalTask(
+        [(logits, np.zeros(1, np.int32), np.ones(1, np.float32))] * 2, [Merit()], n_eval_batches=2
+    )
+    [merit] = Evaluator(Serial(), task)().values()
+    assert (1 - merit) * 1e4 == pytest.approx(loss, abs=1e-6)
 
 
 def test_undefined_figures_for_numbers_are_left_out():

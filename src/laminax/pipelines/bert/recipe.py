@@ -116,8 +116,12 @@ def Merit(metric: Callable[[], Layer] = WeightedCategoryAccuracy) -> Layer:
     def count(*inputs: jax.Array) -> Totals:
         return Totals(*(part.count(*inputs) for part in parts))
 
-    def finish(totals: Totals) -> jax.Array:
-        return parts[0].finish(totals.sum) - 1e-4 * parts[1].finish(totals.weight)
+    def finish(totals: Totals) -> Any:
+        score, loss = parts[0].finish(totals.sum), parts[1].finish(totals.weight)
+        if not isinstance(totals.weight.sum, jax.Array):
+            # An evaluation's totals are NumPy's. Near 1, float32 would tie losses that are 0.0006 apart.
+            score, loss = float(score), float(loss)
+        return score - 1e-4 * loss
 
     return Metric("Merit", count, 3, finish=finish)
 
