@@ -180,12 +180,24 @@ def test_a_size_that_contradicts_the_checkpoint_is_refused(tmp_path):
 
 def test_unused_and_absent_weights_are_reported(tmp_path, caplog):
     arrays = {name: array for name, array in bert_arrays().items() if "pooler" not in name}
-    caplog.set_level(logging.INFO, "laminax")
+    caplog.set_level(logging.DEBUG, "laminax")
     from_pretrained(write_bert(tmp_path, arrays | {"adapter.weight": np.ones(2, np.float32)}))
     warnings = " ".join(record.message for record in caplog.records if record.levelname == "WARNING")
     assert "adapter.weight" in warnings
     assert "pooler/kernel" in warnings
     assert "cls.predictions.bias" in caplog.text.replace(warnings, "")
+
+
+def test_a_new_head_takes_one_line_and_only_the_unexpected_is_listed(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "laminax")
+    from_pretrained(write_bert(tmp_path / "a"), "classification", labels=["a", "b"], mode="train")
+    line = f"Starting from {tmp_path / 'a'}, with a new head in place of its pretraining head."
+    assert caplog.messages == [line]
+
+    arrays = {name: array for name, array in bert_arrays(3).items() if "pooler" not in name}
+    from_pretrained(write_bert(tmp_path / "b", arrays, **CLASSIFIER), "regression", mode="train")
+    assert "classifier.weight" in caplog.text and "random until trained: pooler/" in caplog.text
+    assert "cls." not in caplog.text and "head/" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from laminax.shapes import ShapeDtype
 
 UNKNOWN = "not part of this architecture"
 OTHER_HEAD = "part of a head that this model does not use"
+_PRETRAINING = "only for pretraining"
 _USES_NO_POOLER = ("tagging", "embedding", "masked_lm")
 logger = logging.getLogger("laminax")
 
@@ -82,16 +83,25 @@ def _draw_absent_parts(model: Pretrained, found: Arrays, seed: int) -> dict[str,
 
 
 def _report(model: Pretrained, source: str, fresh: list[str], skipped: dict[str, str]) -> None:
+    """What every fine-tuning does gets one line. Weights are named where something else happened."""
+    family = FAMILIES[model.description.family]
     by_reason = collections.defaultdict(list)
     for name, reason in skipped.items():
-        by_reason[reason].append(name)
+        is_pretraining = reason == OTHER_HEAD and family.respell(name) in family.heads.get("pretraining", {})
+        by_reason[_PRETRAINING if is_pretraining else reason].append(name)
     for reason, names in by_reason.items():
         level = {UNKNOWN: logging.WARNING, OTHER_HEAD: logging.INFO}.get(reason, logging.DEBUG)
         logger.log(level, "Unused in %s (%s): %s.", source, reason, _some(names))
-    if fresh:
-        is_idle = model.description.task in _USES_NO_POOLER and all(it.startswith("pooler/") for it in fresh)
-        level = logging.INFO if is_idle or model.mode == "train" else logging.WARNING
-        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _some(fresh))
+
+    expected = ["pooler/"] if model.description.task in _USES_NO_POOLER else []
+    head = {path for path in model.named_weights() if path.startswith("head/")}
+    if model.mode == "train" and head and head <= set(fresh):
+        instead = " in place of its pretraining head" if _PRETRAINING in by_reason else ""
+        logger.info("Starting from %s, with a new head%s.", source, instead)
+        expected.append("head/")
+    if unexpected := [path for path in fresh if not path.startswith(tuple(expected))]:
+        level = logging.INFO if model.mode == "train" else logging.WARNING
+        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _some(unexpected))
 
 
 def _some(names: list[str]) -> str:
