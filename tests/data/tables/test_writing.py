@@ -1,12 +1,14 @@
 import csv
 import json
 import random
+import tempfile
 import tracemalloc
 
 import numpy as np
+import openpyxl
 import pytest
 
-from laminax.data.tables import open_table, write_table
+from laminax.data.tables import open_table, sheets, write_table
 from laminax.errors import DataError
 
 PIECES = ["a", "é", " ", ",", ";", "|", "\t", "\n", '"', "'", "=", "-", "@", "1", "NA", "😀", "\\", "#"]
@@ -53,6 +55,43 @@ def test_json_values_keep_their_types_and_are_json_in_a_csv_cell(save, tmp_path)
     assert (tmp_path / "out.csv").read_text().split("\n")[1] == '7,007,true,,"[{""at"": 0}]",\\ud83d,0.9'
 
 
+def test_a_workbook_keeps_texts_as_texts_and_numbers_as_numbers(tmp_path, read):
+    texts = ["=1+1", "#N/A", "007", " crème\n😀 ", "-1", "a" * 32_767]
+    others = [7, True, np.float32(0.9), 10**15 + 1, float("inf"), [{"at": 0}], None]
+    with write_table(tmp_path / "a.xlsx", ["=name"], ["n"]) as writer:
+        for value in [*texts, *others, "_x000A_"]:
+            writer.write({"=name": value}, 1)
+    *cells, escaped = openpyxl.load_workbook(tmp_path / "a.xlsx").active["A"]
+    assert [(it.value, it.data_type) for it in cells] == [
+        *((text, "s") for text in ["=name", *texts]),
+        *[(7, "n"), (True, "b"), (0.9, "n"), ("1000000000000001", "s"), ("Infinity", "s")],
+        *[('[{"at": 0}]', "s"), (None, "n")],
+    ]
+    assert escaped.value == "_x005F_x000A_"  # ECMA-376's spelling.
+    assert read(tmp_path / "a.xlsx")[-1] == {"=name": "_x000A_", "n": 1}
+
+
+@pytest.mark.parametrize(
+    "texts, message",
+    [
+        (["a", "b\x0b"], r'"text" in row 3, .* U\+000B'),
+        (["\ud83d"], r"U\+D83D"),
+        (["\uffff"], r"U\+FFFF"),
+        (["a" * 32_768], "limit of 32,767"),
+        (["😀" * 16_384], "limit of 32,767"),
+        (["a", "b", "c"], "at most 3 rows"),
+    ],
+)
+def test_what_excel_cannot_hold_is_refused_and_leaves_nothing(save, tmp_path, monkeypatch, texts, message):
+    monkeypatch.setattr(sheets, "MAX_SHEET_ROWS", 3)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    target = save("a.xlsx", "older")
+    with pytest.raises(DataError, match=message), write_table(target, ["text"]) as writer:
+        for text in texts:
+            writer.write({"text": text})
+    assert list(tmp_path.iterdir()) == [target] and target.read_text() == "older"
+
+
 def test_an_added_column_never_replaces_one_of_the_input(save, tmp_path, read):
     copy(save("in.csv", "text,Score\na,5\n"), tmp_path / "out.csv", score=0.5)
     assert read(tmp_path / "out.csv") == [{"text": "a", "Score": "5", "score_2": "0.5"}]
@@ -70,7 +109,8 @@ def test_a_failure_leaves_the_older_file_and_nothing_else(save, tmp_path):
     "name, message",
     [
         ("link.csv", "also the input"),
-        ("a.xlsx", "End it in"),
+        ("a.xls", "End it in"),
+        ("a.xlsx.gz", "End it in"),
         ("dir.csv", "a folder"),
         ("in.csv/a.csv", "Cannot write"),
     ],
@@ -84,13 +124,20 @@ def test_a_bad_target_is_refused(save, tmp_path, name, message):
     assert source.read_text() == "text\na\n"
 
 
-@pytest.mark.parametrize("name, line", [("a.csv", "1,{}\n"), ("a.jsonl", '{{"text": "{}"}}\n')])
-def test_ten_times_the_rows_take_the_same_memory(save, tmp_path, name, line):
+@pytest.mark.parametrize(
+    "name, line, output",
+    [
+        ("a.csv", "1,{}\n", "out.tsv"),
+        ("a.jsonl", '{{"text": "{}"}}\n', "out.tsv"),
+        ("a.csv", "1,{}\n", "out.xlsx"),
+    ],
+)
+def test_ten_times_the_rows_take_the_same_memory(save, tmp_path, name, line, output):
     peaks = []
     for n_rows in (300, 3000):
         source = save(name, "id,text\n" * (name == "a.csv") + line.format("a" * 3000) * n_rows)
         tracemalloc.start()
-        copy(source, tmp_path / "out.tsv")
+        copy(source, tmp_path / output)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]

@@ -5,6 +5,7 @@ import shutil
 
 import jax
 import numpy as np
+import openpyxl
 import pytest
 from safetensors.numpy import load_file
 
@@ -67,6 +68,13 @@ def test_predict_remembers_the_column_and_the_spelling_of_labels(trained, lamina
     rows = read_csv(tmp_path / "out.csv")
     assert [(row["review"], row["prediction"]) for row in rows] == MOODS
     assert list(rows[0]) == ["review", "mood", "prediction", "score"]
+
+
+def test_predict_writes_a_workbook(trained, laminax, tmp_path):
+    laminax("predict", *trained[:2], "--output", tmp_path / "out.xlsx")
+    header, *rows = openpyxl.load_workbook(tmp_path / "out.xlsx").active.values
+    assert header == ("review", "mood", "prediction", "score")
+    assert [(row[0], row[2]) for row in rows] == MOODS and all(0.5 < row[3] <= 1 for row in rows)
 
 
 def test_the_run_loads_and_evaluates_like_any_other(trained, laminax, tmp_path):

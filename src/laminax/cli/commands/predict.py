@@ -17,7 +17,7 @@ def command(
         Path, typer.Argument(metavar="FILE", help="A table, a CoNLL file or lines of text.")
     ],
     output_path: Annotated[
-        Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv or .jsonl.")
+        Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv, .jsonl or .xlsx.")
     ],
     text: options.Text = None,
     text_pair: options.TextPair = None,

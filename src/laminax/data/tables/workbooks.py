@@ -20,7 +20,7 @@ from laminax.extras import import_extra
 from laminax.files import MAX_EXPANSION, failing_as, unpacked_size, unpacking_limit
 
 _MAX_UNPACKED_BYTES = 1 << 30
-_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F])_")
+_ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F]|005F)_")  # Or the underscore of a look-alike.
 
 
 @contextmanager

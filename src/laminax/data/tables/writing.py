@@ -1,11 +1,11 @@
-"""Writes rows as CSV, TSV or JSON Lines. The file appears whole or not at all."""
+"""Writes rows as CSV, TSV, JSON Lines or xlsx. The file appears whole or not at all."""
 
 import io
 import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from laminax.arguments import PathLike
@@ -13,6 +13,7 @@ from laminax.data.output_files import replacing, writing
 from laminax.data.tables.formulas import guard
 from laminax.data.tables.reading import extension
 from laminax.data.tables.rows import cell_text, listed, to_json, unused_name
+from laminax.data.tables.sheets import Sheet
 from laminax.errors import DataError
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
@@ -28,11 +29,10 @@ class TableWriter:
     ) -> None:
         self._file, self._path = file, path
         self._columns = dict.fromkeys(columns)
-        self._separator = _SEPARATORS[extension(path)]
+        self._separator = _SEPARATORS.get(extension(path))
         self.added = _free_names(added, columns)
         self.n_rows = 0
-        if self._separator:
-            self._write_line(_delimited([*columns, *self.added], self._separator))
+        self._write_header([*columns, *self.added])
 
     def write(self, cells: Mapping[str, Any], *added: Any) -> None:
         """Writes a row's cells, then one value for each added column."""
@@ -41,16 +41,35 @@ class TableWriter:
                 f"{self._path} has the columns {listed(self._columns)} and {len(self.added)} added, "
                 f"but a row has {listed(cells)} and {len(added)} added."
             )
+        self._write_row(cells, added)
+        self.n_rows += 1
+
+    def _write_header(self, names: Sequence[str]) -> None:
+        if self._separator:
+            self._write_line(_delimited(names, self._separator))
+
+    def _write_row(self, cells: Mapping[str, Any], added: Sequence[Any]) -> None:
         if self._separator:
             self._write_line(_delimited([*map(cells.get, self._columns), *added], self._separator))
         else:
             self._write_line(to_json({**cells, **dict(zip(self.added, added, strict=True))}))
-        self.n_rows += 1
 
     def _write_line(self, line: str) -> None:
         with writing(self._path):
             # Half an emoji has no UTF-8; its escape is what JSON would have held.
             self._file.write(line.encode("utf-8", "backslashreplace") + b"\n")
+
+
+class _SheetWriter(TableWriter):
+    def __init__(self, sheet: Sheet, *arguments: Any) -> None:
+        self._sheet = sheet
+        super().__init__(*arguments)
+
+    def _write_header(self, names: Sequence[str]) -> None:
+        self._sheet.append(names)
+
+    def _write_row(self, cells: Mapping[str, Any], added: Sequence[Any]) -> None:
+        self._sheet.append([*map(cells.get, self._columns), *added])
 
 
 @contextmanager
@@ -61,7 +80,7 @@ def write_table(
     *,
     source: PathLike | None = None,
 ) -> Iterator[TableWriter]:
-    """Streams rows to a `.csv`, `.tsv` or `.jsonl` file, gzipped if the name ends in `.gz`.
+    """Streams rows to an `.xlsx` file, or to `.csv`, `.tsv` or `.jsonl`, gzipped if `.gz` follows.
 
     The file replaces any older one only when the block ends without an error, and never replaces
     `source`. An `added` column whose name is among `columns` gets a number, so no input is lost.
@@ -76,13 +95,19 @@ def write_table(
     '=1+1,-0.5
     """
     name = os.path.expanduser(path)
-    if extension(name) not in _SEPARATORS:
-        raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv or .jsonl.")
+    is_workbook = name.lower().endswith(".xlsx")
+    if not is_workbook and extension(name) not in _SEPARATORS:
+        raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv, .jsonl or .xlsx.")
     with suppress(OSError):
         if source is not None and os.path.samefile(name, os.path.expanduser(source)):
             raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
     with replacing(name) as file:
-        yield TableWriter(file, name, columns, added)
+        if is_workbook:
+            with closing(Sheet(name)) as sheet:
+                yield _SheetWriter(sheet, file, name, columns, added)
+                sheet.save(file)
+        else:
+            yield TableWriter(file, name, columns, added)
 
 
 def _free_names(added: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
