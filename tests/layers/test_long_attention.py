@@ -110,7 +110,7 @@ def test_relative_attention_adds_a_bias_for_each_head_and_clipped_offset():
 def test_bad_settings_and_inputs_are_refused():
     with pytest.raises(ConfigError, match="n_buckets must be even"):
         tl.LSHSelfAttention(n_buckets=3)
-    with pytest.raises(ConfigError, match="chunk_len, got 0"):
+    with pytest.raises(ConfigError, match="chunk_len to be a whole number of at least 1, got 0"):
         tl.SelfAttention(chunk_len=0)
     with pytest.raises(LayerError, match=r"needs a mask of shape \[2, 11\], got float32\[11, 11\]"):
         ready(tl.SelfAttention(masked=True), (X, floats(11, 11)))

@@ -45,6 +45,7 @@ class Conv(Affine):
         kernel_initializer: Initializer | None = None,
         bias_initializer: Initializer = NEARLY_ZERO,
         use_bias: bool = True,
+        *,
         name: str | None = None,
     ) -> None:
         require_counts(self._kind, filters=filters)
@@ -97,6 +98,7 @@ def Conv1d(
     kernel_initializer: Initializer | None = None,
     bias_initializer: Initializer = NEARLY_ZERO,
     use_bias: bool = True,
+    *,
     name: str | None = None,
 ) -> Layer:
     """`Conv` over `[batch, length, channels]`.
@@ -104,8 +106,8 @@ def Conv1d(
     >>> Conv1d(8, 3).output_signature(ShapeDtype((2, 10, 4)))
     ShapeDtype((2, 8, 8), float32)
     """
-    settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias, name
-    return Conv(filters, (kernel_size,), (stride,), padding, *settings)
+    settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias
+    return Conv(filters, (kernel_size,), (stride,), padding, *settings, name=name)
 
 
 @configurable
@@ -128,11 +130,12 @@ class ConvTranspose(Conv):
         dimension_numbers: Sequence[str] = _IMAGES,
         kernel_initialzer: Initializer | None = None,
         bias_initializer: Initializer = NEARLY_ZERO,
+        *,
         kernel_initializer: Initializer | None = None,
         name: str | None = None,
     ) -> None:
         initializers = kernel_initializer or kernel_initialzer, bias_initializer
-        super().__init__(filters, kernel_size, strides, padding, dimension_numbers, *initializers, True, name)
+        super().__init__(filters, kernel_size, strides, padding, dimension_numbers, *initializers, name=name)
         self._dilation = per_axis("ConvTranspose", "dilation", rhs_dilation or 1, len(self._window.shape))
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -182,11 +185,12 @@ class CausalConv(_LooksBack, Conv):
         kernel_initializer: Initializer | None = None,
         bias_initializer: Initializer = NEARLY_ZERO,
         use_bias: bool = True,
+        *,
         mode: str = "train",
         name: str | None = None,
     ) -> None:
-        settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias, name
-        super().__init__(filters, (kernel_width,), (1,), "VALID", *settings)
+        settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias
+        super().__init__(filters, (kernel_width,), (1,), "VALID", *settings, name=name)
         self._n_earlier, self._mode = kernel_width - 1, mode
 
     def _over(self, x: jax.Array) -> jax.Array:
@@ -208,6 +212,7 @@ class CausalDepthwiseConv(_LooksBack):
         kernel_size: int = 3,
         kernel_initializer: Initializer = GLOROT_UNIFORM,
         use_bfloat16: bool = False,
+        *,
         mode: str = "train",
         name: str | None = None,
     ) -> None:

@@ -1,13 +1,15 @@
 import pickle
+import tempfile
+from pathlib import Path
 
 import pytest
 
 from laminax.errors import ConfigError, DataError
-from laminax.models import BERTTokenizer, pretrained_tokenizer
-from laminax.models.pretrained.tokenizer_files import word_piece_definition
+from laminax.models import pretrained_tokenizer
 from tests.models.pretrained.samples import PIECES, write_bert
 
-TOKENIZER = BERTTokenizer(word_piece_definition(PIECES, max_length=16))
+with tempfile.TemporaryDirectory() as folder:
+    TOKENIZER = pretrained_tokenizer(write_bert(Path(folder, "bert")))
 
 
 def spelt(ids, pieces=PIECES):

@@ -58,10 +58,15 @@ class GPT2Tokenizer(_PretrainedTokenizer):
 
 
 class BERTTokenizer(_PretrainedTokenizer):
-    """A `Tokenizer` that makes BERT's inputs.
+    r"""A `Tokenizer` that makes BERT's inputs.
 
-    >>> from laminax.models.pretrained.tokenizer_files import word_piece_definition
-    >>> tokenizer = BERTTokenizer(word_piece_definition("[PAD] [UNK] [CLS] [SEP] play ##s".split()))
+    >>> import pathlib, tempfile
+    >>> from laminax.models import pretrained_tokenizer
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = pathlib.Path(folder, "config.json").write_text('{"model_type": "bert"}')
+    ...     pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "play", "##s"]
+    ...     _ = pathlib.Path(folder, "vocab.txt").write_text("\n".join(pieces))
+    ...     tokenizer = pretrained_tokenizer(folder)
     >>> tokenizer.encode_batch(["Plays", "play"])[0].tolist()
     [[2, 4, 5, 3], [2, 4, 3, 0]]
     >>> tokenizer.encode_each(["Plays"], align=True)[0].offsets

@@ -66,11 +66,6 @@ def read_tokenizer(source: Source, family: str, settings: Mapping[str, Any]) -> 
     return TOKENIZERS[family](text, f"The tokenizer of {source.name}")
 
 
-def word_piece_definition(pieces: Sequence[str], max_length: int = 512) -> str:
-    """The text of a `tokenizer.json` for the lines of a `vocab.txt`, with BERT's usual special tokens."""
-    return _finished(_word_pieces(pieces, {}), "[PAD]", max_length)
-
-
 def tokenizer_config(tokenizer: BERTTokenizer | GPT2Tokenizer) -> dict[str, Any]:
     """The `tokenizer_config.json` with which `transformers` encodes as `tokenizer` does."""
     definition = json.loads(tokenizer.definition)
