@@ -1,6 +1,9 @@
 """Exception types. Each carries a message for the user, which the commands print with no traceback."""
 
 import difflib
+import os
+import sys
+import traceback
 from collections.abc import Iterable
 
 __all__ = [
@@ -56,3 +59,10 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence, with a leading space, that offers the nearest choice; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def users_line(error: BaseException) -> str:
+    """The last `file:line` of the user's own code that an error passed through; empty if there is none."""
+    libraries = sys.prefix, sys.base_prefix, os.path.dirname(__file__), "<"
+    places = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(libraries)]
+    return f"{os.path.basename(places[-1].filename)}:{places[-1].lineno}" if places else ""

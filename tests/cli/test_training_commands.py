@@ -1,7 +1,10 @@
 import codecs
 import gzip
+import io
 import json
+import re
 import shutil
+import sys
 
 import gin
 import numpy as np
@@ -53,6 +56,12 @@ def test_eval_repeats_the_last_logged_figure(trained, capsys):
     assert f"loss {evals(trained)[-1]['loss']:.4f}\n" in capsys.readouterr().out
 
 
+def test_text_that_the_output_cannot_encode_is_escaped(trained, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert run("generate", trained, "--prompt", "é", "--max-tokens", 1) == 0
+    assert written.getvalue().startswith(rb"\xe9")
+
+
 def test_load_rebuilds_the_model_and_leaves_the_bindings_alone(trained):
     gin.parse_config("TransformerLM.n_layers = 7")
     model = laminax.load(trained)
@@ -81,6 +90,73 @@ def test_more_steps_extend_a_run_and_other_changes_are_reported_or_refused(train
     assert "have changed since the run was saved:\n  AdamW.b1: 0.9 -> 0.8\n" in capsys.readouterr().err
     assert [line["step"] for line in evals(folder)] == [1, 2, 4, 6]
     assert (folder / "config_until_4.gin").read_text() == (trained / "config.gin").read_text()
+
+
+def test_a_resume_tells_of_other_data_and_refuses_forgotten_data(trained, tmp_path, capsys):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    assert train(folder, steps=5) == 1
+    assert "text.txt. Give --data again" in capsys.readouterr().err
+    for text, is_changed in [(TEXT, False), (TEXT.upper(), True)]:
+        (tmp_path / "text.txt").write_text(text)
+        assert train(folder, "--data", tmp_path / "text.txt", steps=4) == 0
+        assert ("The training data has changed" in capsys.readouterr().err) == is_changed
+
+
+def test_eval_of_another_file_or_a_whole_text_takes_every_batch(trained, capsys):
+    def printed(*arguments):
+        assert run("eval", trained, *arguments) == 0
+        return capsys.readouterr()
+
+    assert "Scoring 2 batches" in printed().err
+    model, tokens = laminax.load(trained), np.frombuffer(TEXT.encode(), np.uint8).astype(np.int32)
+    windows = np.pad(tokens, (0, -len(tokens) % 8)).reshape(-1, 8)
+    logits = np.float64(model(windows)).reshape(-1, 256)[: len(tokens)]
+    losses = np.log(np.exp(logits).sum(-1)) - logits[range(len(tokens)), tokens]
+    assert float(printed("--whole").out.split()[1]) == pytest.approx(losses.mean(), abs=1e-4)
+
+
+def test_eval_says_what_to_do_when_the_data_has_moved(trained, capsys):
+    assert run("eval", trained, *sets("text_inputs.path='gone.txt'")) == 1
+    assert "gone.txt does not exist. If the run's data has moved, give" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", config.shipped())
+def test_steps_sets_the_length_of_every_shipped_run_and_of_its_schedule(name):
+    config.parse(name, "STEPS = 777")
+    lengths = re.findall(r"^(?:train\.steps|warmup_\w+\.n_steps) = (\S+)", gin.config_str(), re.MULTILINE)
+    assert lengths == ["%STEPS", "%STEPS"]
+
+
+def test_an_unused_macro_is_named(tmp_path, capsys):
+    assert train(tmp_path / "run", *sets("EPOCHS=2"), steps=0) == 0
+    assert "The binding EPOCHS has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("TransformerLM.vocab_size=50", "but has only 50"),
+        ("train.loss_fn=@CategoryCrossEntropy", "leaves 3 on the stack"),
+        ("train.steps=1e3", "whole number"),
+    ],
+)
+def test_check_refuses_what_train_would(binding, message, capsys):
+    assert run("check", "lm_small", *sets(*TINY_LM, binding)) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_in_a_terminal_lines_break_between_words(capsys, monkeypatch):
+    def printed():
+        assert (run("configs"), run("check", "absent")) == (0, 1)
+        return "".join(capsys.readouterr())
+
+    whole = printed()
+    monkeypatch.setenv("COLUMNS", "60")
+    for stream in (sys.stdout, sys.stderr):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    fitted = printed()
+    assert fitted.split() == whole.split()
+    assert max(map(len, fitted.splitlines())) <= 60 < max(map(len, whole.splitlines()))
 
 
 def test_a_warm_start_must_fit_unless_a_partial_one_is_asked_for(trained, tmp_path, capsys):
@@ -112,7 +188,7 @@ def test_a_users_own_model_and_config_train_and_load(tmp_path, capsys):
     )
     assert run(*arguments) == 1
     assert (
-        'my.gin, line 2: nothing configurable is called "Bigram". Bring your own with --import'
+        'my.gin, line 2: nothing configurable is called "Bigram". Mark your own with @laminax.configurable'
         in capsys.readouterr().err
     )
     assert run(*arguments, "--import", tmp_path / "my_bigram.py") == 0
@@ -148,11 +224,11 @@ def test_plot_draws_a_png_and_refuses_an_unknown_metric(trained, tmp_path, capsy
         (["--data", "short.txt"], "has only 3 bytes"),
         (sets("TransformerLM.n_layer=2"), 'Did you mean "n_layers"?'),
         (sets("TransformerML.n_layers=2"), 'Did you mean "TransformerLM"?'),
-        (sets("train.steps=ten"), "syntax error"),
+        (sets("train.steps=ten"), "syntax error. A bare word is no value."),
         (sets("train.steps=-1"), "steps to be a whole number of at least 0, got -1"),
         (sets("TransformerLM.n_heads=3"), "3 heads and width 16"),
         (sets("TransformerLM.vocab_size=50"), "but has only 50"),
-        (sets("text_inputs.context=65"), "sequence of 65 positions, but max_len is 64"),
+        (sets("text_inputs.context=65"), "PositionalEncoding in positions got a sequence of 65 positions"),
         (sets("train.loss_fn=@Gate"), "Gate"),
         (sets("train.checkpoint_lowest='los'"), 'ranked by "los"'),
         (["--import", "absent.py"], 'no Python file or module "absent.py"'),

@@ -136,3 +136,10 @@ def test_a_file_is_imported_once_unless_it_failed(tmp_path, capsys):
     config.import_file(path)
     del sys.modules["my_parts"]
     assert capsys.readouterr().out == "ran\n"
+
+
+def test_a_default_that_comes_or_goes_is_no_change():
+    config.parse()
+    old = "laminax.layers.Dense.name = None\nlaminax.layers.Dense.use_bias = False\n"
+    new = "laminax.layers.Dense.use_bfloat16 = False\n"
+    assert record.changes(old, new) == ["Dense.use_bias: False -> unset"]

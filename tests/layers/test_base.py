@@ -408,3 +408,11 @@ def test_a_bad_id_is_named_from_inside_a_transform(wrap):
 
 def test_a_bad_class_gives_nan_under_a_users_own_jit():
     assert np.isnan(jax.jit(tl.CategoryCrossEntropy())((X, np.array([0, 1, 2, 7]))))
+
+
+def test_an_error_in_a_users_forward_names_the_line_that_raised_it():
+    def faulty(x):
+        return x.absent
+
+    with pytest.raises(tl.LayerError, match=f"raised at test_base.py:{faulty.__code__.co_firstlineno + 1}\n"):
+        tl.Fn("Faulty", faulty)(np.ones(2))

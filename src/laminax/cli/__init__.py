@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -13,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 import laminax
-from laminax.cli import commands
-from laminax.errors import LaminaxError
+from laminax.cli import commands, terminal
+from laminax.errors import LaminaxError, users_line
 
 __all__ = ["main"]
 
@@ -65,6 +66,8 @@ def _application(tunes: bool) -> typer.Typer:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command and exits. An error is one short message, unless `--debug` is given."""
     arguments = sorted(sys.argv[1:] if arguments is None else arguments, key=lambda it: it not in _ANYWHERE)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe's encoding may lack a letter that a model writes.
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger, handler = logging.getLogger("laminax"), logging.StreamHandler()
     level = logger.level
     logger.addHandler(handler)
@@ -72,7 +75,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         _application(tunes="--no-tuning" not in arguments)(arguments, prog_name="laminax")
     except Exception as error:
-        print(traceback.format_exc() if "--debug" in arguments else _message(error), file=sys.stderr)
+        if "--debug" in arguments:
+            traceback.print_exc()
+        else:
+            print(terminal.wrapped(_message(error), sys.stderr), file=sys.stderr)
         _exit_with_failure()
     finally:
         logger.removeHandler(handler)
@@ -85,13 +91,8 @@ def _message(error: BaseException) -> str:
     error = original_error(error)
     if isinstance(error, LaminaxError):
         return f"error: {error}"
-    places = [it for it in traceback.extract_tb(error.__traceback__) if not _is_library(it.filename)]
-    place = f" (at {os.path.basename(places[-1].filename)}:{places[-1].lineno})" if places else ""
+    place = f" (at {line})" if (line := users_line(error)) else ""
     return f"error: {type(error).__name__}: {error}{place}\nAdd --debug to see the traceback."
-
-
-def _is_library(file: str) -> bool:
-    return file.startswith((sys.prefix, sys.base_prefix, os.path.dirname(laminax.__file__), "<"))
 
 
 def _exit_with_failure() -> None:

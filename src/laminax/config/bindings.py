@@ -86,17 +86,23 @@ def naming_what_is_undefined() -> Iterator[None]:
         if not (found := re.search(r"No configurable matching reference '@([\w./]+)", str(error))):
             raise
         raise ConfigError(
-            f'The run needs "{found[1]}", which is not defined. Bring it with --import FILE.'
+            f'The run needs "{found[1]}", which is not defined. Bring it with --import FILE, under the name '
+            "that the file had in training."
         ) from None
 
 
 def unused() -> list[tuple[str, str, str]]:
     """Those of the bindings given beside a config, not in it, that no call has received so far."""
-    received = {(name, it) for (_, name), used in internals._OPERATIVE_CONFIG.items() for it in used}
+
+    def owner(scope: str, selector: str) -> str:
+        return scope if selector == "gin.macro" else selector  # A macro's name is its scope.
+
+    received = {(owner(*key), it) for key, used in internals._OPERATIVE_CONFIG.items() for it in used}
     return [
         (scope, selector, argument)
         for scope, selector, argument in sorted(GIVEN_ALONE)
-        if argument in internals._CONFIG.get((scope, selector), {}) and (selector, argument) not in received
+        if argument in internals._CONFIG.get((scope, selector), {})
+        and (owner(scope, selector), argument) not in received
     ]
 
 

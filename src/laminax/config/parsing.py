@@ -128,13 +128,16 @@ def _our_name(match: re.Match[str]) -> str:
 def _explained(error: BaseException) -> str:
     if isinstance(error, SyntaxError | tokenize.TokenError):
         problem = error.msg if isinstance(error, SyntaxError) else error.args[0]
+        if "ast.Name" in problem:
+            return "syntax error. A bare word is no value. Write @Name, %MACRO, or text in quotes."
         return f"""syntax error. {problem.rstrip(".")}. Write Name.argument = value, with text in quotes."""
     message = str(error.args[0]) if error.args else str(error)
     if found := re.search(r"Configurable '(.+)' doesn't have a parameter named '(.+)'", message):
         return _no_such_argument(found[1], found[2])
     if found := re.search(r"No configurable matching (?:reference )?'@?(?:.*/)?([\w.]+)", message):
         names = {selector.rpartition(".")[2] for selector, _ in internals._REGISTRY.items()}
-        advice = did_you_mean(found[1].rpartition(".")[2], names) or " Bring your own with --import FILE."
+        advice = did_you_mean(found[1].rpartition(".")[2], names)
+        advice = advice or " Mark your own with @laminax.configurable, and bring it with --import FILE."
         return f'nothing configurable is called "{found[1]}".{advice}'
     return message
 

@@ -1,5 +1,6 @@
 """Measuring a trained run."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from laminax import config
 from laminax.arguments import PathLike
 from laminax.config import bindings
 from laminax.data import Tokenizer, parallel_text_inputs
-from laminax.errors import ConfigError
+from laminax.errors import ConfigError, DataError
 from laminax.models.pretrained.remembering import recalling
 from laminax.pipelines import agents, training, translation
 from laminax.pipelines.opening import best_step
@@ -18,6 +19,9 @@ from laminax.supervised.run_folder import RunFolder
 from laminax.supervised.trainer_lib import KEY
 
 _PARALLEL_TEXT = "laminax.data.parallel_text_inputs"
+_FINITE = (_PARALLEL_TEXT, "laminax.data.text_inputs", "laminax.data.idx_inputs")
+
+logger = logging.getLogger("laminax")
 
 
 def evaluate(
@@ -47,8 +51,12 @@ def evaluate(
         return agents.evaluate(run, n_episodes, gif, overrides, step)
     model = runs.load(run, step=step, overrides=overrides)
     with recalling(RunFolder(run).path, models=False), runs.configured(run):
+        is_finite = bindings.referent(f"{KEY}.inputs") in _FINITE
+        if is_finite and (data or whole or not bindings.is_changed(f"{KEY}.eval_steps")):
+            config.bind(f"{KEY}.eval_steps", None)
         config.parse(None, overrides)
         training.bind_data("path", data)
+        _require_data_files()
         if whole:
             config.bind(training.argument_of_inputs("evaluate_whole", "--whole"), True)
         if bindings.referent(f"{KEY}.inputs") == _PARALLEL_TEXT:
@@ -61,9 +69,17 @@ def evaluate(
         loss, metrics, n_batches = (
             bindings.value(f"{KEY}.{it}") for it in ("loss_fn", "metrics", "eval_steps")
         )
+        if n_batches:
+            logger.info("Scoring %s batches. For a whole pass, set train.eval_steps=None.", n_batches)
         loss = trainer_lib.made(loss or trainer_lib.WeightedCategoryCrossEntropy)
         task = trainer_lib.make_eval_task(inputs, loss, metrics, n_batches)
         return (
             Evaluator(model, task, precision=bindings.value("laminax.supervised.training.Loop.precision"))()
             | bleu
         )
+
+
+def _require_data_files() -> None:
+    for path in training.data_paths():
+        if not os.path.exists(os.path.expanduser(path)):
+            raise DataError(f"{path} does not exist. If the run's data has moved, give it with --data.")

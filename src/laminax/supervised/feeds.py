@@ -31,6 +31,7 @@ class Feed:
         self._start = state_of(self._stream)
         self._n_drawn = 0
         self._last: Batch = ()
+        self._first_fingerprint: int | None = None
         self._peeked: list[tuple[Batch, Any]] = []  # With the stream's state from before it.
         self._whole: list[Batch] | None = None
 
@@ -73,7 +74,12 @@ class Feed:
 
     def get_state(self) -> dict[str, Any]:
         stream = self._peeked[0][1] if self._peeked else state_of(self._stream)
-        return {"n_batches": self._n_drawn, "stream": stream, "fingerprint": _fingerprint(self._last)}
+        return {
+            "n_batches": self._n_drawn,
+            "stream": stream,
+            "fingerprint": _fingerprint(self._last),
+            "first_fingerprint": self._first_fingerprint,
+        }
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes to a saved place: directly if the stream can, or else by drawing every batch before it."""
@@ -83,6 +89,9 @@ class Feed:
             except DataError as error:
                 logger.warning("%s The %s data starts from its beginning.", error, self._purpose)
                 self._stream.set_state(self._start)
+            else:
+                if len({state["first_fingerprint"], self._first_fingerprint} - {None}) > 1:
+                    logger.warning("The %s data has changed since the run was saved.", self._purpose)
             self._n_drawn, self._peeked, self._last = state["n_batches"], [], ()
             return
         if self._n_drawn > state["n_batches"] and self._restart():
@@ -121,7 +130,10 @@ class Feed:
             batch = next(self._stream, None)
         if batch is None:
             raise self._ran_out(f"ran out after batch {self._n_drawn:,}" if self._n_drawn else "is empty")
-        return self._checked(batch)
+        batch = self._checked(batch)
+        if self._first_fingerprint is None and not self._n_drawn:
+            self._first_fingerprint = _fingerprint(batch)
+        return batch
 
     def _ran_out(self, how: str) -> DataError:
         return DataError(f"The {self._purpose} data {how}. Ask for fewer batches, or make it repeat.")

@@ -12,7 +12,7 @@ from laminax import shapes
 from laminax.errors import LayerError
 from laminax.fastmath.random import Key
 from laminax.layers import Branch, Layer, Serial, Totals
-from laminax.layers.base import id_checks, tree
+from laminax.layers.base import id_checks, initialization, tree
 from laminax.layers.base.by_path import Named, call_by_path
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.metrics.totals import counting, mean_of
@@ -29,6 +29,12 @@ class Objective:
 
     def init(self, batch: Batch, key: Key, trains: bool = False) -> None:
         """Gives the measures their weights, once it is clear that they fit the model and the batch."""
+        self._require_fit(batch, trains)
+        self.layer.init(shapes.signature(batch), key)
+        if trains and (state := self.layer.named_state()):
+            self._widen_state(batch, state, key)
+
+    def _require_fit(self, batch: Batch, trains: bool) -> None:
         n_left = len(batch) - self._model.n_in + self._model.n_out
         for measure in self._measures:
             if measure.n_out != 1:
@@ -39,9 +45,6 @@ class Objective:
                     f"{self._model.n_in} and gives {self._model.n_out}, which leaves {n_left} on the stack; "
                     f"{measure.name} needs {measure.n_in}."
                 )
-        self.layer.init(shapes.signature(batch), key)
-        if trains and (state := self.layer.named_state()):
-            self._widen_state(batch, state, key)
 
     def _widen_state(self, batch: Batch, state: Named, key: Key) -> None:
         """State that starts as a plain 0 takes the dtype and shape that a call gives it."""
@@ -78,6 +81,20 @@ class Objective:
         layer, key = self.layer, np.zeros(2, np.uint32)
         ranges_of = jax.jit(lambda batch, weights, state: self(batch, weights, state, key)[2])
         id_checks.raise_if_outside(ranges_of(batch, layer.named_weights(), layer.named_state()))
+
+    def rehearse(self, batch: Batch) -> None:
+        """Refuses what `init` and `check_ids` would, with no weight allocated."""
+        self._require_fit(batch, trains=True)
+        layer, _ = initialization.infer(self.layer, shapes.signature(batch))
+
+        def ranges_of(batch: Batch) -> list[id_checks.IdRange]:
+            stored = layer.named_weights(), layer.named_state()
+            weights, state = jax.tree.map(lambda it: jnp.zeros(it.shape, it.dtype), stored)
+            with id_checks.collecting() as id_ranges:
+                call_by_path(layer, batch, weights, state, jnp.zeros(2, np.uint32))
+            return id_ranges
+
+        id_checks.raise_if_outside(jax.jit(ranges_of)(batch))
 
 
 def count_rows(batch: Batch) -> int:

@@ -31,6 +31,7 @@ __all__ = ["train"]
 logger = logging.getLogger("laminax")
 
 KEY = "laminax.supervised.trainer_lib.train"
+_MOST_CHANGES = 12
 
 
 @configurable
@@ -114,8 +115,8 @@ def train(
         except CheckpointError:
             _report_changes(old_config, record.text(given_in_python))
             raise
-        for _, selector, argument in bindings.unused():
-            key = f"{selector.rpartition('.')[2]}.{argument}"
+        for scope, selector, argument in bindings.unused():
+            key = scope if selector == "gin.macro" else f"{selector.rpartition('.')[2]}.{argument}"
             logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
         if old_config and steps <= loop.step:
             logger.warning("The run is already at step %d. Raise train.steps to extend it.", loop.step)
@@ -218,7 +219,9 @@ def _report_changes(old_config: str | None, new_config: str) -> list[str]:
         it for it in record.changes(old_config or new_config, new_config) if not it.startswith("train.steps:")
     ]
     if changes:
-        logger.warning("These bindings have changed since the run was saved:\n  %s", "\n  ".join(changes))
+        shown, n_more = changes[:_MOST_CHANGES], len(changes) - _MOST_CHANGES
+        shown += [f"and {n_more} more"] if n_more > 0 else []
+        logger.warning("These bindings have changed since the run was saved:\n  %s", "\n  ".join(shown))
     return changes
 
 

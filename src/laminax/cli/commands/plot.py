@@ -5,7 +5,7 @@ import typer
 
 
 def command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The folders of the runs.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of the runs.")],
     output_path: Annotated[
         Path | None, typer.Option("--output", metavar="FILE", help="By default, curves.png in the first run.")
     ] = None,

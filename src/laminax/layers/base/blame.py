@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from laminax import shapes
-from laminax.errors import LayerError
+from laminax.errors import LayerError, users_line
 from laminax.layers.base import frames, tree
 from laminax.trees import Tree
 
@@ -42,7 +42,9 @@ def subject(layer: Layer) -> str:
     path = next((node.path for node in tree.walk(root) if node.layer is layer), "")
     if not layer._is_transparent and not layer._has_setup:
         path = path.rpartition("/")[0]  # An ordinal would say nothing about a layer with no weights.
-    return f"{layer.name} in {path}" if path and layer is not root else layer.name
+    if not path or layer is root:
+        return layer.name
+    return f"{layer._kind if path.rpartition('/')[2] == layer.name else layer.name} in {path}"
 
 
 def located(error: LayerError, subject: str, built_at: str, inputs: str = "") -> LayerError:
@@ -77,8 +79,13 @@ def blaming(layer: Layer, inputs: Tree) -> Iterator[None]:
         else:
             hint = _TRACED_HINT if isinstance(error, jax.errors.JAXTypeError) else ""
             text = str(error).partition("\n")[0] if hint else error
-            problem, cause = LayerError(f"failed with {type(error).__name__}: {text}", hint), error
+            problem = LayerError(f"failed with {type(error).__name__}: {text}{_raising_line(error)}", hint)
+            cause = error
         raise located(problem, subject(layer), layer._built_at, shapes.describe(inputs)) from cause
+
+
+def _raising_line(error: Exception) -> str:
+    return f"\n  raised at {place}" if (place := users_line(error)) else ""
 
 
 def _awaits_init(layer: Layer) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -45,7 +46,11 @@ class Summary:
         return [*cells, ("total", "", "", f"{self.n_weights:,}")]
 
     def __repr__(self) -> str:
-        table = [self.HEADINGS, *([cell.replace("\n", ", ") for cell in row] for row in self.cells())]
+        table = [
+            line
+            for row in [self.HEADINGS, *self.cells()]
+            for line in itertools.zip_longest(*(cell.split("\n") for cell in row), fillvalue="")
+        ]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<<>", widths, strict=True))
         return "\n".join(layout.format(*row).rstrip() for row in table)
