@@ -4,7 +4,6 @@
 """
 
 import argparse
-import functools
 import tempfile
 
 from benchmarks import small_models, transformer
@@ -25,13 +24,12 @@ def jax_matmul(bfloat16):
     return lambda: multiply(matrix).block_until_ready()
 
 
-@functools.cache
-def peak_flops(bfloat16=False):
-    """The best rate that a large matrix product reaches here and now."""
-    (result,) = race([Contender("matmul", jax_matmul, {"bfloat16": bfloat16})], 5, 0.2)
-    rate = 2 * MATRIX_SIZE**3 / min(result.seconds)
-    print(f"\nMatmul peak in {'bfloat16' if bfloat16 else 'float32'}: {rate / 1e9:.0f} GFLOP/s")
-    return rate
+def torch_matmul(bfloat16):
+    import torch
+
+    matrix = torch.ones((MATRIX_SIZE, MATRIX_SIZE), dtype=torch.bfloat16 if bfloat16 else torch.float32)
+    product = torch.empty_like(matrix)
+    return lambda: torch.mm(matrix, matrix, out=product)
 
 
 def torch_contenders(set_up, settings, quick):
@@ -41,14 +39,20 @@ def torch_contenders(set_up, settings, quick):
 
 
 def transformer_job(title, quick, flax=True, extras=(), **settings):
-    peak = peak_flops(settings.get("bfloat16", False))
+    precision = {"bfloat16": settings.get("bfloat16", False)}
     contenders = [
         Contender("laminax", transformer.laminax_step, settings),
         *torch_contenders(transformer.torch_step, settings, quick),
         *([Contender("Flax", transformer.flax_step, settings)] if flax else []),
         *extras,
+        # The peak drifts and depends on the library, so both take their turns with the rest.
+        Contender("JAX", jax_matmul, precision),
+        Contender("PyTorch", torch_matmul, precision, needs_torch=True),
     ]
-    report(title, race(contenders, 3 if quick else 7), transformer.flops(**settings), peak)
+    *results, in_jax, in_torch = race(contenders, 3 if quick else 7)
+    rates = [2 * MATRIX_SIZE**3 / it.median for it in (in_jax, in_torch)]
+    report(title, results, transformer.flops(**settings), max(rates))
+    print(f"  matmul peak: {rates[0] / 1e9:.0f} GFLOP/s in JAX, {rates[1] / 1e9:.0f} in PyTorch")
 
 
 def small_job(title, quick, kind):
