@@ -2,6 +2,7 @@
 
 import glob
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -46,9 +47,22 @@ def _open(prefix: Path) -> Iterator[Any]:
     with reading(prefix):
         Path(f"{prefix}.index").open("rb").close()  # TensorFlow would not say why it cannot.
         try:
-            yield tf.train.load_checkpoint(str(prefix))
+            with _under_a_plain_name(prefix) as plain:
+                yield tf.train.load_checkpoint(str(plain))
         except tf.errors.PermissionDeniedError as error:
             raise CheckpointError(f"Cannot read {prefix}: {error.message}.") from error
+
+
+@contextmanager
+def _under_a_plain_name(prefix: Path) -> Iterator[Path]:
+    """TensorFlow takes a path for a pattern, and cannot be given an escaped one."""
+    if glob.escape(str(prefix)) == str(prefix):
+        yield prefix
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for file in prefix.parent.glob(f"{glob.escape(prefix.name)}.*"):
+            Path(folder, "model" + file.name.removeprefix(prefix.name)).symlink_to(file)
+        yield Path(folder, "model")
 
 
 def _shapes(reader: Any) -> dict[str, tuple[int, ...]]:
