@@ -63,13 +63,15 @@ def is_bound(key: str) -> bool:
 
 def is_changed(key: str) -> bool:
     """Whether the config gives this another value than its default. A run's config.gin binds the defaults."""
+    return is_bound(key) and written(key) != default_of(key)
+
+
+def default_of(key: str) -> Any:
+    """An argument's default in its signature; `inspect.Parameter.empty` if it has none, or is unknown."""
     name, _, argument = key.rpartition(".")
-    if not is_bound(key):
-        return False
-    target = internals._REGISTRY.get_match(name.rpartition("/")[2]).wrapped
-    function = target.__init__ if isinstance(target, type) else target  # type: ignore[misc]
-    parameter = inspect.signature(function).parameters.get(argument)
-    return parameter is None or written(key) != parameter.default
+    known = name and internals._REGISTRY.get_match(name.rpartition("/")[2])
+    parameter = inspect.signature(known.wrapped).parameters.get(argument) if known else None
+    return inspect.Parameter.empty if parameter is None else parameter.default
 
 
 def value(key: str, default: Any = None) -> Any:

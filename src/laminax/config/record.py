@@ -1,6 +1,5 @@
 """The text of a run's `config.gin`: every binding in force, and every default that was used."""
 
-import inspect
 import itertools
 import math
 import os
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 from gin import config as internals
 
-from laminax.config import registry
+from laminax.config import bindings, registry
 
 # What a line starts with if its value has no spelling in gin, or came from the caller.
 UNSTORED = "# Given in Python: "
@@ -84,20 +83,17 @@ def changes(old_text: str, new_text: str) -> list[str]:
     # Where a whole configurable came or went, the binding that refers to it says so.
     in_both = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
     # A default is recorded only if some call used it, so its coming or going is no change.
-    keys = [key for key in old | new if (key in old and key in new) or not _is_default(key, (old | new)[key])]
+    keys = [
+        key
+        for key, spelt in (old | new).items()
+        if (key in old and key in new) or spelt != repr(bindings.default_of(key))
+    ]
     return [
         re.sub(r"laminax\.(\w+\.)+?(?=\w+\.\w+:)", "", f"{key}:", count=1)
         + f" {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         for key in keys
         if old.get(key) != new.get(key) and (key.rpartition(".")[0] in in_both or _is_explicit(key))
     ]
-
-
-def _is_default(key: str, spelt: str) -> bool:
-    name, _, argument = key.rpartition(".")
-    known = name and internals._REGISTRY.get_match(name.rpartition("/")[2])
-    parameter = inspect.signature(known.wrapped).parameters.get(argument) if known else None
-    return parameter is not None and repr(parameter.default) == spelt
 
 
 def _is_explicit(key: str) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from laminax.arguments import PathLike
 from laminax.errors import DataError
 from laminax.files import failing_as
 
@@ -45,3 +46,12 @@ def replacing(name: str) -> Iterator[io.BufferedIOBase]:
 def writing(name: str) -> AbstractContextManager[None]:
     """Turns a failure of the system into a DataError that names what was being written."""
     return failing_as(DataError, f"Cannot write {name}", caught=OSError)
+
+
+def output_name(output_path: PathLike, input_path: PathLike | None) -> str:
+    """The file to write, which must not be the one that is read."""
+    name = os.path.expanduser(output_path)
+    with suppress(OSError):
+        if input_path is not None and os.path.samefile(os.path.expanduser(input_path), name):
+            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
+    return name

@@ -11,12 +11,11 @@ from laminax.arguments import PathLike, require_counts
 from laminax.config import bindings
 from laminax.data import parallel_text_inputs
 from laminax.data.bpe import END_ID
-from laminax.data.output_files import replacing, writing
+from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.text_files import open_text
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
 from laminax.pipelines.generation import TextModel
-from laminax.pipelines.paths import output_name
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.decoding import beam_search
 from laminax.supervised.decoding.prompts import rounded_up

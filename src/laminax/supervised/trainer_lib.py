@@ -17,7 +17,7 @@ from laminax.data import Inputs, batcher
 from laminax.data.tokenizer import FILE_NAME, Tokenizer
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
-from laminax.layers.base import files, tree
+from laminax.layers.base import files, loading, tree
 from laminax.optimizers import Adafactor
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import BaseLoop
@@ -219,9 +219,8 @@ def _report_changes(old_config: str | None, new_config: str) -> list[str]:
         it for it in record.changes(old_config or new_config, new_config) if not it.startswith("train.steps:")
     ]
     if changes:
-        shown, n_more = changes[:_MOST_CHANGES], len(changes) - _MOST_CHANGES
-        shown += [f"and {n_more} more"] if n_more > 0 else []
-        logger.warning("These bindings have changed since the run was saved:\n  %s", "\n  ".join(shown))
+        shown = loading.listed(changes, _MOST_CHANGES)
+        logger.warning("These bindings have changed since the run was saved:%s", shown)
     return changes
 
 

@@ -5,11 +5,11 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import Any
 
 from laminax.arguments import PathLike
-from laminax.data.output_files import replacing, writing
+from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.tables.formulas import guard
 from laminax.data.tables.reading import extension
 from laminax.data.tables.rows import cell_text, listed, to_json, unused_name
@@ -98,10 +98,7 @@ def write_table(
     is_workbook = name.lower().endswith(".xlsx")
     if not is_workbook and extension(name) not in _SEPARATORS:
         raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv, .jsonl or .xlsx.")
-    with suppress(OSError):
-        if source is not None and os.path.samefile(name, os.path.expanduser(source)):
-            raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
-    with replacing(name) as file:
+    with replacing(output_name(name, source)) as file:
         if is_workbook:
             with closing(Sheet(name)) as sheet:
                 yield _SheetWriter(sheet, file, name, columns, added)

@@ -32,9 +32,9 @@ def misfits(wanted: Arrays, given: Arrays) -> list[str]:
     ]
 
 
-def listed(lines: list[str]) -> str:
-    rest = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
-    return "".join(f"\n  {line}" for line in lines[:_MOST_LISTED] + rest)
+def listed(lines: list[str], most: int = _MOST_LISTED) -> str:
+    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)
 
 
 def load_arrays(

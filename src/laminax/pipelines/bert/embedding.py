@@ -3,14 +3,13 @@
 import numpy as np
 
 from laminax.arguments import PathLike
-from laminax.data.output_files import replacing, writing
+from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.tables import open_table
 from laminax.data.tables.reading import table_format
 from laminax.errors import DataError
 from laminax.pipelines.bert.packing import PackedRunner
 from laminax.pipelines.bert.readers import TextReader
 from laminax.pipelines.bert.texts import RowEncoder, require_pairs, windows
-from laminax.pipelines.paths import output_name
 
 
 def embed(
