@@ -34,11 +34,11 @@ def imported_base():
 
 def laminax_inference():
     import laminax
-    from laminax.pipelines.bert.packing import PackedRunner
+    from laminax.pipelines.encoders.packing import EncoderRunner
 
     laminax.tune_cpu()
     (model, tokenizer), (texts, _) = imported_base(), read(DEV)
-    run = PackedRunner(model)
+    run = EncoderRunner(model, tokenizer)
     return lambda: run(tokenizer.encode_each(texts))
 
 

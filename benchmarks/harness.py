@@ -31,6 +31,7 @@ class Contender:
     set_up: Callable[..., Callable[[], Any]]
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     needs_torch: bool = False
+    checkout: Path | None = None  # Another copy of the project, whose own benchmark and library are run.
 
 
 @dataclasses.dataclass
@@ -111,7 +112,11 @@ def _start(contender: Contender) -> subprocess.Popen[str]:
         contender.set_up.__name__,
         json.dumps(contender.settings),
     ]
-    return subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    root = contender.checkout or ROOT
+    environment = os.environ | {"PYTHONPATH": str(root / "src")}
+    return subprocess.Popen(
+        command, cwd=root, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
 
 
 def _answer(worker: subprocess.Popen[str], name: str) -> dict[str, float]:

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from laminax import fastmath, trees
-from laminax.errors import ConfigError, MissingExtraError
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, MissingExtraError, import_extra
 
 
 def test_importing_layers_loads_nothing_heavy_and_starts_no_backend():

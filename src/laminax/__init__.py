@@ -1,11 +1,11 @@
-"""Deep learning from layer combinators, on JAX. Each room is imported when it is first used."""
+"""Deep learning from layer combinators, on JAX. Each subpackage is imported when it is first used."""
 
 import importlib
 from typing import Any
 
 __version__ = "0.1.0"
 
-_ROOMS = (
+_SUBPACKAGES = (
     "checkpoints",
     "config",
     "data",
@@ -14,6 +14,7 @@ _ROOMS = (
     "layers",
     "lr",
     "models",
+    "ops",
     "optimizers",
     "pipelines",
     "rl",
@@ -28,11 +29,11 @@ _SHORTCUTS = {
     "tune_cpu": ("tuning", "tune_cpu"),
 }
 
-__all__ = [*_ROOMS, *_SHORTCUTS]
+__all__ = [*_SUBPACKAGES, *_SHORTCUTS]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _ROOMS:
+    if name in _SUBPACKAGES:
         return importlib.import_module(f"laminax.{name}")
     if name in _SHORTCUTS:
         module, attribute = _SHORTCUTS[name]

@@ -1,4 +1,4 @@
-"""Types and checks for the arguments that every room takes."""
+"""Types and checks for the arguments that every subpackage takes."""
 
 import math
 import os

@@ -1,10 +1,12 @@
 """Exception types. Each carries a message for the user, which the commands print with no traceback."""
 
 import difflib
+import importlib
 import os
 import sys
 import traceback
 from collections.abc import Iterable
+from typing import Any
 
 __all__ = [
     "CheckpointError",
@@ -61,8 +63,26 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
 
 
+def as_list(lines: list[str], most: int = 40) -> str:
+    """Indented lines to end a message with."""
+    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+
+
 def users_line(error: BaseException) -> str:
     """The last `file:line` of the user's own code that an error passed through; empty if there is none."""
     libraries = sys.prefix, sys.base_prefix, os.path.dirname(__file__), "<"
     places = [it for it in traceback.extract_tb(error.__traceback__) if not it.filename.startswith(libraries)]
     return f"{os.path.basename(places[-1].filename)}:{places[-1].lineno}" if places else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Imports `module`, or says which extra brings it. `purpose` starts the sentence: "Plotting"."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if not module.startswith(error.name or module):
+            raise  # It is installed, but one of its own dependencies is not.
+        raise MissingExtraError(
+            f'{purpose} needs {error.name or module}. Install it with: pip install "laminax[{extra}]"'
+        ) from None

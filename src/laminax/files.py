@@ -1,4 +1,4 @@
-"""What the readers and writers of every room share: one wording for failures, one limit on unpacking."""
+"""What all readers and writers of files share: one wording for failures, one limit on unpacking."""
 
 import os
 import zipfile

@@ -1,15 +1,24 @@
 """Signatures: the shapes and dtypes of arrays, without their values."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jaxtyping import Array, Float, Int
 
 from laminax.errors import ConfigError
 from laminax.trees import Tree
 
 __all__ = ["ShapeDtype", "assert_same_shape", "assert_shape_equals", "signature", "splice_signatures"]
+
+# The arrays that many layers take and give.
+Features: TypeAlias = Float[Array, "*batch width"]
+Sequences: TypeAlias = Float[Array, "batch length width"]
+Heads: TypeAlias = Float[Array, "*batch heads length width"]
+Images: TypeAlias = Float[Array, "*batch height width channels"]
+Tokens: TypeAlias = Int[Array, "batch length"]
+Positions: TypeAlias = Int[Array, "#batch length"]
 
 
 class ShapeDtype:

@@ -3,7 +3,7 @@
 import functools
 import math
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
@@ -30,12 +30,27 @@ def named_leaves(tree: Tree) -> dict[str, Any]:
     }
 
 
+def with_leaves(tree: Tree, named: Mapping[str, Any]) -> Tree:
+    """The tree, with each leaf that `named` has under its path in place of its own."""
+    leaves = [named.get(path, leaf) for path, leaf in named_leaves(tree).items()]
+    return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    """The values whose paths start with this segment, without it."""
+    return {
+        path.removeprefix(f"{prefix}/"): it for path, it in named.items() if path.startswith(f"{prefix}/")
+    }
+
+
 def matches(path: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches a run of whole segments of a path."""
     return fnmatchcase(f"/{path}/", f"*/{pattern.strip('/')}/*")
 
 
-def matching(paths: Iterable[str], patterns: str | Iterable[str], required_by: str = "") -> list[str]:
+def matching(
+    paths: Iterable[str], patterns: str | Iterable[str], required_by: str = "", *, noun: str = "weight"
+) -> list[str]:
     """The paths in which any shell-style pattern matches a run of whole segments.
 
     If `required_by` names a setting, a pattern that matches nothing is an error that names it.
@@ -48,7 +63,7 @@ def matching(paths: Iterable[str], patterns: str | Iterable[str], required_by: s
         if not any(matches(path, pattern) for path in paths):
             segments = {segment for path in paths for segment in path.split("/")}
             raise ConfigError(
-                f'{required_by}: "{pattern}" matches no weight.{did_you_mean(pattern, [*paths, *segments])}'
+                f'{required_by}: "{pattern}" matches no {noun}.{did_you_mean(pattern, [*paths, *segments])}'
                 f" The paths start with: {', '.join(paths[:3])}."
             )
     return [path for path in paths if any(matches(path, pattern) for pattern in patterns)]

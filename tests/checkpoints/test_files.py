@@ -111,7 +111,7 @@ def test_the_manifest_is_as_documented(tmp_path):
     write_checkpoint(tmp_path, Checkpoint(2, {"w": np.uint8([1, 2])}, extras={"at": (np.int8(3), 0.5)}))
     of_weight, of_extra = zlib.crc32(b"uint8[2]\x01\x02"), zlib.crc32(b"int8[]\x03")
     body = (
-        '{"format_version":1,"step":2,"metrics":{},"extras":{"at":{"$tuple":[{"$scalar":"__extras__/0"},0.5]}},'
+        '{"format_version":2,"step":2,"metrics":{},"extras":{"at":{"$tuple":[{"$scalar":"__extras__/0"},0.5]}},'
         f'"checksums":{{"weights":{{"w":{of_weight}}},"state":{{"__extras__/0":{of_extra}}}}}}}'
     )
     assert (
@@ -176,9 +176,9 @@ def test_any_changed_byte_or_missing_file_is_damage(tmp_path, name):
 @both_forms
 def test_a_newer_format_is_named_and_is_not_damage(tmp_path, write, read, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("laminax.checkpoints.content.FORMAT_VERSION", 2)
+        patch.setattr("laminax.checkpoints.content.FORMAT_VERSION", 3)
         write(tmp_path / "c", small())
-    with pytest.raises(CheckpointError, match=r"version 2.*version 1") as caught:
+    with pytest.raises(CheckpointError, match=r"version 3.*version 2") as caught:
         read(tmp_path / "c")
     assert caught.type is CheckpointError
 
@@ -186,7 +186,7 @@ def test_a_newer_format_is_named_and_is_not_damage(tmp_path, write, read, monkey
 @pytest.mark.parametrize(
     ("field", "error", "message"),
     [
-        ({"format_version": 2, "step": "spelt anew"}, CheckpointError, "Upgrade laminax"),
+        ({"format_version": 3, "step": "spelt anew"}, CheckpointError, "Upgrade laminax"),
         ({"format_version": "1"}, DamagedCheckpointError, "'1' is not a format version"),
         ({"format_version": 0}, DamagedCheckpointError, "0 is not a format version"),
         ({"step": "1"}, DamagedCheckpointError, '"step" is malformed'),

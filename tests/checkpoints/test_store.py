@@ -180,10 +180,10 @@ def test_a_run_with_only_damage_fails_every_time(tmp_path):
 
 def test_a_newer_format_is_not_skipped_moved_or_replaced(tmp_path):
     store = filled(tmp_path, [1, 2])
-    (store.folder(2) / "checkpoint.json").write_text('{"format_version": 2}')
+    (store.folder(2) / "checkpoint.json").write_text('{"format_version": 3}')
     store = CheckpointStore(tmp_path)
     for attempt in (lambda: store.latest(repair=True), store.best_step, lambda: filled(tmp_path, [2])):
-        with pytest.raises(CheckpointError, match="version 2"):
+        with pytest.raises(CheckpointError, match="version 3"):
             attempt()
     assert listing(store) == ["step_00000001", "step_00000002"]
 

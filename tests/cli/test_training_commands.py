@@ -12,7 +12,7 @@ import pytest
 
 import laminax
 from laminax import cli, config
-from laminax.supervised.run_folder import RunFolder
+from laminax.runs.folder import RunFolder
 from tests.processes import TINY_LM, sets
 
 TEXT = "To be, or not to be, that is the question:\nWhether 'tis nobler in the mind to suffer\n" * 6
@@ -48,7 +48,7 @@ def test_a_run_folder_holds_its_config_log_and_checkpoints(trained):
     assert "laminax.models.TransformerLM.n_layers = 1\n" in written
     assert "laminax.optimizers.AdamW.b1 = 0.9\n" in written, "defaults are included"
     manifest = json.loads((trained / "checkpoints/step_00000004/checkpoint.json").read_text())
-    assert (manifest["format_version"], manifest["step"]) == (1, 4)
+    assert (manifest["format_version"], manifest["step"]) == (2, 4)
 
 
 def test_eval_repeats_the_last_logged_figure(trained, capsys):

@@ -7,7 +7,7 @@ import gin
 import pytest
 
 from laminax import config, layers, models
-from laminax.config import bindings, record
+from laminax.config import bindings, snapshot
 from laminax.errors import ConfigError
 
 
@@ -65,13 +65,13 @@ def test_the_record_holds_values_that_gin_would_leave_out():
     config.bind("takes_anything.width", (math.inf, pathlib.PurePosixPath("a/b"), {"f": layers.Relu}))
     config.bind("takes_anything.extra", lambda: None)
     takes_anything()
-    text = record.text()
+    text = snapshot.text()
     gin.clear_config()
     config.parse(bindings=text)
     width, limit, others = takes_anything()
     assert (width[:2], limit, others) == ((math.inf, "a/b"), None, {})
     assert width[2]["f"]().name == "Relu"
-    assert record.unstored(text) == [f"{__name__}.takes_anything.extra"]
+    assert snapshot.unstored(text) == [f"{__name__}.takes_anything.extra"]
 
 
 def test_a_run_folder_is_never_imported_from(tmp_path):
@@ -142,4 +142,4 @@ def test_a_default_that_comes_or_goes_is_no_change():
     config.parse()
     old = "laminax.layers.Dense.name = None\nlaminax.layers.Dense.use_bias = False\n"
     new = "laminax.layers.Dense.use_bfloat16 = False\n"
-    assert record.changes(old, new) == ["Dense.use_bias: False -> unset"]
+    assert snapshot.changes(old, new) == ["Dense.use_bias: False -> unset"]

@@ -302,7 +302,7 @@ def test_a_summary_of_a_huge_model_allocates_nothing():
     summary = model.summary(ShapeDtype((1, 4), np.int32))
     rows = {row.path: row for row in summary.rows}
     assert rows["embedding"].n_weights == 2**36
-    assert rows["block_0/attention/query+key+value"].n_weights == 3 * (2**32 + 2**16)
+    assert rows["block_0/attention/query"].n_weights == 2**32 + 2**16
     assert rows["logits"].outputs == ShapeDtype((1, 4, 2**20))
     assert summary.n_weights == sum(row.n_weights for row in summary.rows)
 

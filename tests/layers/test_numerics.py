@@ -10,7 +10,7 @@ from laminax import layers as tl
 from laminax import models, shapes
 from laminax.errors import CheckpointError, LayerError
 from laminax.fastmath import random
-from laminax.layers.attention import blockwise
+from laminax.ops import blockwise
 from tests.layers.contract_cases import floats, ids
 
 KEY = random.get_prng(0)

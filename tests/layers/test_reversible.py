@@ -11,7 +11,7 @@ from laminax import layers as tl
 from laminax import shapes
 from laminax.errors import ConfigError, LayerError
 from laminax.layers.base import tree
-from laminax.layers.base.by_path import call_by_path
+from laminax.layers.base.calls import call_by_path
 from laminax.layers.reversible import choices
 from tests.layers.contract_cases import WEIGHTS, X, Y, Z
 from tests.layers.long_sequences import KEY
@@ -38,7 +38,7 @@ def results(model, inputs, rate=None, **options):
     def score(vectors, weights, rate):
         stack, lent = (*vectors, *inputs[2:]), dict.fromkeys(dropouts, rate)
         outputs, state = call_by_path(
-            model, stack, weights, model.named_state(), KEY, own_state=lent, **options
+            model, stack, weights, model.named_state(), KEY, extra_state=lent, **options
         )
         return (outputs[0] * outputs[1] * Z).mean(), (outputs, state)
 
@@ -98,7 +98,7 @@ def test_the_backward_pass_keeps_no_more_arrays_for_more_layers():
 def test_a_choice_that_rounding_would_change_is_repeated():
     class Sign(tl.Layer):
         def forward(self, x):
-            return jnp.where(choices.settled(self, x > 0), 3 * x, 5 * x)
+            return jnp.where(choices.remember(self, x > 0), 3 * x, 5 * x)
 
     # Adding 1 to x and taking it away again leaves 0, which is on the other side.
     stack = tl.ReversibleSerial(Half(Sign()), Swap(), Half(tl.Fn("One", jnp.ones_like, n_in=1)))

@@ -7,9 +7,10 @@ from laminax import checkpoints, cli, config
 from laminax import layers as tl
 from laminax.data import train_bpe
 from laminax.errors import ConfigError, DataError
-from laminax.layers.base import files
+from laminax.layers.base import loading
 from laminax.pipelines import generation, training, translation
 from laminax.shapes import ShapeDtype
+from laminax.supervised import train
 
 TOKENS = ShapeDtype((2, 8), np.int32)
 TOKENIZER = train_bpe(["x"], 258)  # Padding, the end, and the bytes.
@@ -46,7 +47,9 @@ def Shouter():
 
 def saved_run(folder, bindings, weights, signature):
     store = checkpoints.CheckpointStore(folder)
-    store.save(checkpoints.Checkpoint(1, weights, {}, {"input_signature": files.stored_signature(signature)}))
+    store.save(
+        checkpoints.Checkpoint(1, weights, {}, {"input_signature": loading.stored_signature(signature)})
+    )
     store.wait()
     (folder / "config.gin").write_text(bindings)
     return folder
@@ -167,5 +170,5 @@ def test_translate_small_reaches_bleu_35_on_multi30k(shared_data, tmp_path):
         return [shared_data / "multi30k" / f"{split}.{language}.gz" for language in ("de", "en")]
 
     training.configure("translate_small", both_sides("train"))
-    training.train(tmp_path)
+    train(tmp_path)
     assert translation.bleu(tmp_path, both_sides("test_2016_flickr")) >= 35

@@ -11,7 +11,8 @@ from laminax import config, models, pipelines
 from laminax import layers as tl
 from laminax.data import Inputs
 from laminax.pipelines import training
-from laminax.supervised import runs, train
+from laminax.runs.run import Run
+from laminax.supervised import train
 from tests.models.pretrained import samples
 from tests.processes import sets
 
@@ -69,16 +70,17 @@ def test_gpt2_resumes_but_a_new_run_needs_the_source(run, laminax, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     flags = "--data", tmp_path / "text.txt", *sets(*bindings(run.parent, 2))
     assert "imported" not in laminax("train", "gpt2_finetune", *flags, "--output-dir", copy)
-    assert runs.read(copy).step == 2
-    np.testing.assert_equal(runs.read(copy).weights, runs.read(run).weights)
-    assert (copy / "config.gin").read_text().count("laminax.models.imported.") == 2
+    assert Run.open(copy).read().step == 2
+    np.testing.assert_equal(Run.open(copy).read().weights, Run.open(run).read().weights)
+    record, source = Run.open(copy).record, str(run.parent / "gpt2")
+    assert list(record.imported_models) == list(record.imported_tokenizers) == [source]
     printed = laminax("train", run / "config.gin", *flags, "--output-dir", tmp_path / "new", status=1)
     assert "There is no folder" in printed
 
 
 def test_a_later_format_of_description_is_refused(run, laminax, tmp_path):
-    written = shutil.copytree(run, tmp_path / "run") / "config.gin"
-    written.write_text(written.read_text().replace("'format_version': 1", "'format_version': 2"))
+    written = shutil.copytree(run, tmp_path / "run") / "run.json"
+    written.write_text(written.read_text().replace('"format_version": 1', '"format_version": 2'))
     assert "format version 2" in laminax("generate", written.parent, status=1)
 
 

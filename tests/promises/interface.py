@@ -1,6 +1,7 @@
 """The public interface as plain data, and what would break a program that was written against an older one.
 
-`python -m tests.promises.interface` adds what is new to `interface.json`. It refuses to record a break.
+`interface.json` is the last release's. `python -m tests.promises.interface` writes later additions to
+`unreleased.json`, and refuses to record a break. With `--release` it moves that into `interface.json`.
 """
 
 import ast
@@ -15,6 +16,7 @@ import sys
 from pathlib import Path
 
 RECORD = Path(__file__).with_name("interface.json")
+UNRELEASED = RECORD.with_name("unreleased.json")
 
 
 def describe():
@@ -179,12 +181,18 @@ def _is_ours(value):
     return (getattr(value, "__module__", None) or "").startswith("laminax")
 
 
+def _write(path, names):
+    lines = (f"{json.dumps(name)}: {json.dumps(names[name])}" for name in sorted(names))
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 if __name__ == "__main__":
     now = describe()
     if "--print" in sys.argv:
         print(json.dumps(now))
-    elif found := breaks(json.loads(RECORD.read_text()), now):
+    elif found := breaks(released := json.loads(RECORD.read_text()), now):
         sys.exit("\n".join(found))
     else:
-        lines = (f"{json.dumps(name)}: {json.dumps(now[name])}" for name in sorted(now))
-        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        if "--release" in sys.argv:
+            _write(RECORD, released := now)
+        _write(UNRELEASED, {name: it for name, it in now.items() if released.get(name) != it})

@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 import laminax
 from laminax import cli, config
 from laminax.checkpoints.content import FORMAT_VERSION
-from tests.pipelines.bert import examples
+from tests.pipelines.encoders import examples
 from tests.processes import TINY_LM, sets
 
 STORED = Path(__file__).with_name("stored")
@@ -94,7 +94,10 @@ def store(folder):
             recorded[name]["outputs"] = outputs(name)
         for name in ("text.txt", "moods.csv"):
             shutil.copy(name, folder)
-        for path in folder.glob("*/config.gin"):  # The commands note absolute paths.
+        for path in [
+            *folder.glob("*/config.gin"),
+            *folder.glob("*/run.json"),
+        ]:  # The commands note absolute paths.
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     (folder / "recorded.json").write_text(json.dumps(recorded, indent=1) + "\n")
 

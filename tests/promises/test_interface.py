@@ -12,7 +12,8 @@ RELEASED = json.loads(interface.RECORD.read_text())
 def test_every_released_name_still_takes_what_it_took_and_every_new_one_is_recorded():
     now = interface.current()
     assert interface.breaks(RELEASED, now) == []
-    assert now == RELEASED, "Record the additions with: python -m tests.promises.interface"
+    recorded = RELEASED | json.loads(interface.UNRELEASED.read_text())
+    assert now == recorded, "Record the additions with: python -m tests.promises.interface"
 
 
 @pytest.mark.parametrize(

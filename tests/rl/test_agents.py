@@ -9,8 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from laminax import optimizers, rl, trees
 from laminax.errors import CheckpointError, ConfigError, DataError, TrainingError
 from laminax.rl import actor_critic
-from laminax.rl.learner import Turn
-from laminax.supervised import runs
+from laminax.runs.run import Run
 from tests.rl.toys import Counter, JaxCounter
 
 TINY = {"n_envs": 4, "rollout_length": 4, "hidden_sizes": (), "n_eval_episodes": 1, "progress": False}
@@ -70,9 +69,9 @@ def test_dqn_learns_the_values_that_bootstrapping_a_time_limit_implies():
 
 def test_dqn_explores_less_as_it_goes():
     agent = rl.DQN(JaxCounter, **{**TINY_DQN, "n_envs": 500, "replay_size": 2000}, n_exploration_steps=100)
-    noise = jax.jit(agent._noise)
+    noise = jax.jit(agent.noise)
     for step, share in [(0, 1), (50, 0.52), (500, 0.04)]:
-        is_forced = np.isinf(noise(Turn(step, np.zeros(2, np.uint32), {})))
+        is_forced = np.isinf(noise(rl.Iteration(step, np.zeros(2, np.uint32), None)))
         assert is_forced.mean(axis=(0, 1)) == pytest.approx([share / 2] * 2, abs=0.03)
 
 
@@ -86,7 +85,9 @@ def test_a_rollouts_returns_bootstrap_from_the_last_observation_of_a_cut_episode
     envs, actions = rl.make_env(Counter), np.array([[0, 0, 0, 1, 0]])
     _, rollout = envs.rollout(envs.reset(0), lambda _, noise: noise, actions)
     state = type("State", (), {"weights": {}, "layer_state": {}})
-    rows, _ = jax.jit(lambda it: actor_critic.assessed(TenTimes(), state, it, gamma=0.5, lambda_=1))(rollout)
+    rows = jax.jit(lambda it: actor_critic.with_advantages(TenTimes(), state, it, gamma=0.5, lambda_=1))(
+        rollout
+    )
     assert rows.returns.tolist() == [1 + 11 / 2, 2 + 18 / 2, 3 + 30 / 2, 1, 1 + 10 / 2]
 
 
@@ -126,9 +127,9 @@ def test_continuous_actions_stay_in_bounds_and_a_loss_that_overflows_stops_the_r
     agent = rl.A2C(task, output_dir=tmp_path, **TINY)
     agent.run(16)
     agent.model.weights = jax.tree.map(lambda it: np.full(it.shape, 1e30, "f"), agent.model.weights)
-    with pytest.raises(TrainingError, match="After step 16, 1 of 1 updates had no finite loss"):
+    with pytest.raises(TrainingError, match=r"At step 32 the loss is .* None of them changed the weights"):
         agent.run(16)
-    assert runs.read(tmp_path).step == 16
+    assert Run.open(tmp_path).read().step == 16
 
 
 @pytest.mark.parametrize(

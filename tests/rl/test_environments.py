@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from laminax import layers as tl
 from laminax import rl
 from laminax.errors import ConfigError, DataError, MissingExtraError
-from laminax.rl.tally import Tally
+from laminax.rl.rollouts import EpisodeReturns
 from laminax.shapes import ShapeDtype
 from tests.rl.toys import NOUNS, Counter, JaxCounter
 
@@ -133,12 +133,16 @@ def test_an_evaluation_counts_one_whole_episode_of_each_copy(task, caplog):
 
 
 def test_training_returns_are_of_whole_episodes_across_rollouts():
-    tally = Tally(2)
-    tally.add_episodes(np.array([[1.0, 2, 4], [1, 1, 1]]), np.array([[1, 1, 0], [0, 0, 0]], bool))
-    assert tally.means() == {"return": (1 + 2) / 2}
-    tally.add_episodes(np.array([[8.0, 1, 1], [1, 1, 1]]), np.array([[1, 0, 0], [0, 0, 1]], bool))
-    assert tally.means() == {"return": (1 + 2 + 12 + 6) / 4}
-    assert tally.open_returns.tolist() == [2, 0]
+    returns = EpisodeReturns(2)
+    assert returns.of_ended(np.array([[1.0, 2, 4], [1, 1, 1]]), np.array([[1, 1, 0], [0, 0, 0]], bool)) == (
+        1 + 2,
+        2,
+    )
+    assert returns.of_ended(np.array([[8.0, 1, 1], [1, 1, 1]]), np.array([[1, 0, 0], [0, 0, 1]], bool)) == (
+        12 + 6,
+        2,
+    )
+    assert returns.unfinished.tolist() == [2, 0]
 
 
 @pytest.mark.parametrize("noun", NOUNS)

@@ -13,8 +13,9 @@ from laminax import config, rl, trees
 from laminax.checkpoints import CheckpointStore
 from laminax.errors import CheckpointError, ConfigError
 from laminax.pipelines import agents, training
-from laminax.supervised import runs
-from laminax.supervised.run_folder import RunFolder
+from laminax.runs.folder import RunFolder
+from laminax.runs.run import Run
+from laminax.supervised import train
 from tests.processes import output_of, sets, started, wait_until
 
 SMALL_DQN = [
@@ -28,8 +29,8 @@ SMALL_DQN = [
 
 
 def assert_resumes_from_its_checkpoint(run):
-    saved = runs.read(run)
-    with runs.configured(run):
+    saved = Run.open(run).read()
+    with Run.open(run).configured():
         agent = rl.DQN(output_dir=run, progress=False)
     held = agent.state.beside_weights() | trees.named_leaves({"memory": agent.memory})
     jax.tree.map(assert_array_equal, (agent.state.weights, held), (saved.weights, saved.state))
@@ -48,7 +49,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first_home")
     with config.isolated():
         training.configure("dqn_cartpole", overrides=[*SMALL_DQN, "train.steps = 512"])
-        training.train(folder)
+        train(folder)
     return folder
 
 
@@ -58,7 +59,7 @@ def test_a_run_resumes_with_its_weights_slots_normaliser_and_replay(run):
 
 def test_a_replay_gives_the_last_eval_line_and_a_film_of_an_episode(run, tmp_path):
     logged = RunFolder(run).lines()[-1]
-    assert agents.is_agent(run)
+    assert Run.open(run).record.is_agent
     values = agents.evaluate(run, gif=tmp_path / "films" / "cart.gif")
     assert values == {"return": logged["return"], "episode_length": logged["return"]}
     with Image.open(tmp_path / "films" / "cart.gif") as film:
@@ -71,14 +72,14 @@ def test_a_moved_run_opens_plays_and_resumes_with_no_false_warning(run, tmp_path
     assert not [it for it in moved.rglob("*") if it.is_file() and run.name.encode() in it.read_bytes()]
     hidden = run.rename(tmp_path / "hidden")
     try:
-        jax.tree.map(assert_array_equal, laminax.load(moved).named_weights(), runs.read(hidden).weights)
+        jax.tree.map(assert_array_equal, laminax.load(moved).named_weights(), Run.open(hidden).read().weights)
         assert agents.evaluate(moved)["return"] == RunFolder(hidden).lines()[-1]["return"]
         training.configure(moved / "config.gin", overrides=["train.steps = 640"])
-        training.train(moved)
+        train(moved)
         assert not run.exists()
     finally:
         hidden.rename(run)
-    assert runs.read(moved).state["memory/replay/cursor"] == 640 - 600
+    assert Run.open(moved).read().state["memory/replay/cursor"] == 640 - 600
     assert caplog.messages == [f"Resuming {moved} from step 512."]
 
 
@@ -89,7 +90,7 @@ def test_a_learning_rate_that_the_schedule_overrides_is_reported(caplog):
 
 
 def test_a_checkpoint_holds_the_names_of_format_1(run):
-    saved = runs.read(run)
+    saved = Run.open(run).read()
     fields = "observations", "actions", "rewards", "next_observations", "terminated", "truncated"
     assert {name for name in saved.state if name.startswith(("memory/", "model/"))} == {
         *(f"memory/replay/rows/{it}" for it in fields),
@@ -97,12 +98,12 @@ def test_a_checkpoint_holds_the_names_of_format_1(run):
         *(f"memory/target_weights/{it}" for it in saved.weights),
         *(f"model/observations/{it}" for it in ("mean", "variance", "count")),
     }
-    assert saved.extras.keys() >= {"input_signature", "optimizer", "tally", "open_returns"}
+    assert saved.extras.keys() >= {"input_signature", "tasks", "open_returns"}
     assert list(trees.named_leaves(rl.make_env(rl.JaxCartPole).reset(0))) == ["states", "ages", "keys"]
 
 
 def test_a_loaded_model_normalises_raw_observations(run):
-    saved, x = runs.read(run), np.array([[0.0, 0.5, 0.1, -0.5]], np.float32)
+    saved, x = Run.open(run).read(), np.array([[0.0, 0.5, 0.1, -0.5]], np.float32)
     hidden = (x - saved.state["model/observations/mean"]) / saved.state["model/observations/variance"] ** 0.5
     hidden = np.maximum(hidden @ saved.weights["body/dense_0/kernel"] + saved.weights["body/dense_0/bias"], 0)
     expected = hidden @ saved.weights["head/kernel"] + saved.weights["head/bias"]
@@ -135,7 +136,7 @@ def test_a_killed_run_resumes_and_goes_on(tmp_path):
     agent = assert_resumes_from_its_checkpoint(tmp_path)
     killed_at = agent.step
     agent.run(512)
-    assert runs.read(tmp_path).state["tasks/0/n_updates"] == 2 * (killed_at + 512) / (8 * 16)
+    assert Run.open(tmp_path).read().state["tasks/0/n_updates"] == 2 * (killed_at + 512) / (8 * 16)
 
 
 @pytest.mark.slow
@@ -149,7 +150,7 @@ def test_a_jax_environment_trains_alike_on_one_device_and_on_four(tmp_path):
             "laminax", *command, "--set", f"PPO.n_devices = {n_devices}", n_devices=n_devices
         ) as process:
             output_of(process)
-    one, four = (runs.read(tmp_path / name) for name in "14")
+    one, four = (Run.open(tmp_path / name).read() for name in "14")
     assert one.state["tasks/0/n_updates"] == 8
     jax.tree.map(
         lambda a, b: assert_allclose(a, b, atol=1e-4), (one.weights, one.state), (four.weights, four.state)

@@ -45,8 +45,8 @@ def share_on_each_device(tree):
 
 
 def compiled_text(run):
-    trainer, batch = run._trainers[0], run._placement.split(next(mixed_batches()))
-    return trainer.compiled.lower(run.state, batch, None, *trainer.arguments(1)).compile().as_text()
+    batch, settings = run._placement.split(next(mixed_batches())), run._monitors[0].hyperparameters(1)
+    return run._compiled[0].lower(run.state, batch, settings).compile().as_text()
 
 
 def on_eight_devices(folder):

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from laminax.checkpoints import CheckpointStore
-from laminax.supervised.run_folder import RunFolder
+from laminax.runs.folder import RunFolder
 from tests.processes import TINY_LM, free_address, output_of, sets, started, wait_until
 
 SCRIPT = "tests.supervised.on_devices"

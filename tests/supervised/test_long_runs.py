@@ -8,7 +8,8 @@ import laminax
 from laminax import config
 from laminax.checkpoints import CheckpointStore
 from laminax.pipelines import evaluate, training
-from laminax.supervised.run_folder import RunFolder
+from laminax.runs.folder import RunFolder
+from laminax.supervised import train
 from tests.processes import TINY_LM, output_of, sets, started, wait_until
 from tests.supervised import small_runs
 
@@ -70,9 +71,7 @@ def test_lm_small_learns_shakespeare_in_both_precisions(shared_data, tmp_path):
             training.configure(
                 "lm_small", [shared_data / "shakespeare/input.txt"], [f"Loop.precision='{precision}'"]
             )
-            losses[precision] = training.train(tmp_path / precision).history.get("eval", "metrics/loss")[-1][
-                1
-            ]
+            losses[precision] = train(tmp_path / precision).history.get("eval", "metrics/loss")[-1][1]
     assert losses["float32"] <= 1.90
     assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.03)
     assert evaluate(tmp_path / "float32")["loss"] == pytest.approx(losses["float32"], abs=1e-5)

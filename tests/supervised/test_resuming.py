@@ -15,8 +15,8 @@ import laminax
 from laminax import lr, optimizers
 from laminax.checkpoints import CheckpointStore
 from laminax.errors import CheckpointError
+from laminax.runs.folder import RunFolder
 from laminax.supervised import callbacks
-from laminax.supervised.run_folder import RunFolder
 from tests.supervised import small_runs
 from tests.supervised.small_runs import arrays, without_speeds
 

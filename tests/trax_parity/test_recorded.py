@@ -11,7 +11,13 @@ import laminax
 from tests.trax_parity import cases, observe
 
 RECORDING = observe.load_recording()
-RUNNABLE = [case for case in cases.LAYERS if "fails" not in RECORDING["layers"][case.name]]
+# Trax takes a batch whole if the chunks do not divide it, which defeats the bound on memory.
+DIFFERENT_ON_PURPOSE = ["Chunk(LessFirstRow,3)"]
+RUNNABLE = [
+    case
+    for case in cases.LAYERS
+    if "fails" not in RECORDING["layers"][case.name] and case.name not in DIFFERENT_ON_PURPOSE
+]
 
 
 def each(argument, items):

@@ -14,7 +14,7 @@ from laminax.checkpoints import nested
 from laminax.checkpoints.arrays import STORABLE_DTYPES, Arrays, checksum
 from laminax.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_PREFIX = "__state__/"
 
 Manifest: TypeAlias = dict[str, Any]
@@ -73,13 +73,22 @@ def pack(checkpoint: Checkpoint) -> Packed:
 def parse_manifest(text: str | bytes, source: Path) -> Manifest:
     """Checks the version first, since a newer format may compute its checksum in another way."""
     manifest = json.loads(text)
-    version = manifest["format_version"]
-    if type(version) is int and version > FORMAT_VERSION:
+    version, checksum = manifest["format_version"], manifest.pop("checksum", None)
+
+    def is_intact_as(version: Any) -> bool:
+        return checksum == zlib.crc32(_compact(manifest | {"format_version": version}).encode())
+
+    # A version that differs from the one that the checksum covers is damage.
+    if (
+        type(version) is int
+        and version > FORMAT_VERSION
+        and not any(map(is_intact_as, range(1, FORMAT_VERSION + 1)))
+    ):
         raise CheckpointError(
             f"{source} has format version {version}, and this laminax reads up to version {FORMAT_VERSION}."
             " Upgrade laminax to open it."
         )
-    if manifest.pop("checksum", None) != zlib.crc32(_compact(manifest).encode()):
+    if not is_intact_as(version):
         raise ValueError("its description does not match its checksum")
     if type(version) is not int or version < 1:
         raise ValueError(f"{version!r:.40} is not a format version")

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from laminax import atomic
 from laminax.arguments import PathLike
-from laminax.checkpoints import atomic
 from laminax.checkpoints.arrays import Arrays, open_safetensors, write_safetensors
 from laminax.checkpoints.content import (
     STATE_PREFIX,
@@ -47,10 +47,7 @@ def write_packed(folder: Path, packed: Packed) -> None:
         with atomic.scratch_folder(folder) as scratch:
             write_safetensors(scratch / WEIGHTS, packed.weights)
             write_safetensors(scratch / STATE, packed.state)
-            with (scratch / MANIFEST).open("wb") as file:
-                file.write(packed.manifest_text().encode())
-                file.flush()
-                os.fsync(file.fileno())
+            atomic.write_bytes(scratch / MANIFEST, packed.manifest_text().encode())
             atomic.install(scratch, folder)
 
 

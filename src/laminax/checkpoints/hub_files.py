@@ -34,7 +34,7 @@ def read_hub_weights(folder: PathLike) -> Arrays:
 
 
 def _read_shards(index: Path, read: Callable[[Path], Arrays]) -> Arrays:
-    shard_of = _read_index(index)
+    shard_of = read_index(index)
     shards = sorted(set(shard_of.values()))
     if missing := [shard for shard in shards if not (index.parent / shard).is_file()]:
         raise missing_shards(index, missing)
@@ -49,7 +49,7 @@ def _read_shards(index: Path, read: Callable[[Path], Arrays]) -> Arrays:
     return arrays
 
 
-def _read_index(index: Path) -> dict[str, str]:
+def read_index(index: Path) -> dict[str, str]:
     with reading(index):
         shard_of = json.loads(index.read_bytes(), object_pairs_hook=_without_repeats)["weight_map"]
         if not isinstance(shard_of, dict) or not shard_of:

@@ -11,11 +11,20 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from laminax import atomic
 from laminax.arguments import PathLike
-from laminax.checkpoints import atomic, nested
+from laminax.checkpoints import nested
 from laminax.checkpoints.content import Checkpoint, Packed, pack
 from laminax.checkpoints.failures import DamagedCheckpointError, reading, writing
-from laminax.checkpoints.files import identity, read_checkpoint, read_manifest, write_packed
+from laminax.checkpoints.files import (
+    MANIFEST,
+    identity,
+    load_file,
+    read_checkpoint,
+    read_manifest,
+    write_packed,
+)
+from laminax.checkpoints.trax_files import TraxCheckpoint, is_trax_checkpoint, read_trax_checkpoint
 from laminax.errors import CheckpointError, ConfigError
 
 logger = logging.getLogger("laminax")
@@ -219,3 +228,26 @@ def _log_unseen(failures: list[CheckpointError]) -> None:
     """A program that ends without `wait` still hears that its last checkpoint was lost."""
     for failure in failures:
         logger.error("%s", failure)
+
+
+TRAX_FILE = "model.pkl.gz"
+
+
+def read_any(path: PathLike) -> Checkpoint | TraxCheckpoint:
+    """Reads one of our files or checkpoint folders, a run's newest checkpoint, or a checkpoint of Trax's."""
+    path = Path(path).expanduser()
+    if path.name == TRAX_FILE and not path.exists() and (path.parent / "checkpoints").is_dir():
+        path = path.parent  # Where a program written for Trax looks for its run's weights.
+    if (path / MANIFEST).exists():
+        return read_checkpoint(path)
+    if (path.parent / MANIFEST).exists() and path.exists():
+        return read_checkpoint(path.parent)
+    if path.is_dir():
+        if newest := CheckpointStore(path).latest():
+            return newest
+        if not (path / TRAX_FILE).exists():
+            raise CheckpointError(f"{path} holds no checkpoint.")
+        path = path / TRAX_FILE
+    if not path.exists():
+        raise CheckpointError(f"There is no checkpoint at {path}.")
+    return read_trax_checkpoint(path) if is_trax_checkpoint(path) else load_file(path)

@@ -13,8 +13,7 @@ import numpy as np
 from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.failures import missing_shards, reading
-from laminax.errors import CheckpointError, did_you_mean
-from laminax.extras import import_extra
+from laminax.errors import CheckpointError, did_you_mean, import_extra
 
 _FILE_SUFFIX = re.compile(r"\.(index|meta|data-[0-9]{5}-of-[0-9]{5})$")
 

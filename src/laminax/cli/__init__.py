@@ -1,11 +1,9 @@
-"""The `laminax` command. Each module in `commands` is a subcommand: its function `command`."""
+"""The `laminax` command. Each function `NAME_command` in this package is a subcommand."""
 
 import functools
-import importlib
 import io
 import logging
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -14,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import laminax
-from laminax.cli import commands, terminal
+from laminax.cli import inference, options, training
 from laminax.errors import LaminaxError, users_line
 
 __all__ = ["main"]
@@ -57,9 +55,9 @@ def _application(tunes: bool) -> typer.Typer:
         add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
     )
     app.callback()(_common_options)
-    for module in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{module.name}").command
-        app.command(module.name)(_tuned(command) if tunes else command)
+    for name, command in sorted((vars(training) | vars(inference)).items()):
+        if name.endswith("_command"):
+            app.command(name.removesuffix("_command"))(_tuned(command) if tunes else command)
     return app
 
 
@@ -78,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if "--debug" in arguments:
             traceback.print_exc()
         else:
-            print(terminal.wrapped(_message(error), sys.stderr), file=sys.stderr)
+            print(options.wrapped(_message(error), sys.stderr), file=sys.stderr)
         _exit_with_failure()
     finally:
         logger.removeHandler(handler)

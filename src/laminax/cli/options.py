@@ -1,7 +1,9 @@
-"""Arguments that several commands take."""
+"""What several commands share: their arguments, and fitting text to a terminal."""
 
+import shutil
+import textwrap
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -34,3 +36,16 @@ TextPair = Annotated[
 def given(**settings: Any) -> dict[str, Any]:
     """Those that the user gave, which leaves the others to gin and to the library's defaults."""
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def wrapped(text: str, stream: TextIO, indent: int = 2) -> str:
+    """Long lines go on at `indent`. For a pipe or a file they stay whole."""
+    if not stream.isatty():
+        return text
+    wrapper = textwrap.TextWrapper(
+        shutil.get_terminal_size().columns,
+        subsequent_indent=" " * indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return "\n".join(map(wrapper.fill, text.split("\n")))

@@ -2,18 +2,19 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
 from gin import config as internals
 
-from laminax.config.registry import unlocked
+from laminax.config.registry import selector_of, unlocked
 from laminax.errors import ConfigError
 
-GIVEN_ALONE: set[tuple[str, str, str]] = set()  # Scope, configurable and argument.
+OVERRIDES: set[tuple[str, str, str]] = set()  # Given beside a config: scope, configurable and argument.
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def isolated(*, inherit: bool = False) -> Iterator[None]:
         internals._OPERATIVE_CONFIG,
         internals._IMPORTS,
         internals._SINGLETONS,
-        GIVEN_ALONE,
+        OVERRIDES,
     ]
     saved = [store.copy() for store in stores]
     inherited = {key: dict(bound) for key, bound in internals._CONFIG.items() if inherit}
@@ -33,7 +34,7 @@ def isolated(*, inherit: bool = False) -> Iterator[None]:
         for store in stores:
             store.clear()
         internals._CONFIG.update(inherited)
-        GIVEN_ALONE.update(still_unused)
+        OVERRIDES.update(still_unused)
         with unlocked():
             yield
     finally:
@@ -45,6 +46,23 @@ def isolated(*, inherit: bool = False) -> Iterator[None]:
 def bind(key: str, value: Any) -> None:
     """Sets one binding, such as "train.steps", to a Python value."""
     gin.bind_parameter(key, value)
+
+
+class WithDefaults(functools.partial):  # type: ignore[type-arg]
+    """What `with_defaults` gives."""
+
+
+def with_defaults(function: Callable[..., Any], **defaults: Any) -> Callable[..., Any]:
+    """A configurable with other defaults. The user's bindings still win, and `config.gin` shows both."""
+    selector = selector_of(function) or ""
+    unbound = {name: value for name, value in defaults.items() if not is_bound(f"{selector}.{name}")}
+    internals._OPERATIVE_CONFIG.setdefault(("", selector), {}).update(unbound)
+    return WithDefaults(function, **unbound)
+
+
+def function_of(key: str) -> Callable[..., Any] | None:
+    """The configurable that a binding refers to, uncalled even if the binding calls it."""
+    return gin.get_configurable(name) if (name := referent(key)) else None
 
 
 def written(key: str) -> Any:
@@ -102,7 +120,7 @@ def unused() -> list[tuple[str, str, str]]:
     received = {(owner(*key), it) for key, used in internals._OPERATIVE_CONFIG.items() for it in used}
     return [
         (scope, selector, argument)
-        for scope, selector, argument in sorted(GIVEN_ALONE)
+        for scope, selector, argument in sorted(OVERRIDES)
         if argument in internals._CONFIG.get((scope, selector), {})
         and (owner(scope, selector), argument) not in received
     ]

@@ -15,14 +15,14 @@ import gin
 from gin import config as internals  # gin has no public way to list its names; its version is pinned.
 
 from laminax.arguments import PathLike
-from laminax.config.bindings import GIVEN_ALONE
+from laminax.config.bindings import OVERRIDES
 from laminax.config.importing import importing_from
 from laminax.config.registry import original_error
 from laminax.errors import ConfigError, did_you_mean
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 
-_ROOMS = ("data", "layers", "models", "optimizers", "supervised", "rl", "pipelines")
+_SUBPACKAGES = ("data", "layers", "models", "optimizers", "supervised", "rl", "pipelines")
 _INCLUDE = re.compile(r"""^include\s+["'](.+?)["'][ \t]*(?:#.*)?$""", re.MULTILINE)
 _TRAX_IMPORT = re.compile(r"^(import|from)\s+trax\b.*$", re.MULTILINE)
 # gin has a `constant` of its own, which no config ever means.
@@ -49,7 +49,7 @@ def parse(config: PathLike | None = None, bindings: str | Iterable[str] = ()) ->
     for binding in [bindings] if isinstance(bindings, str) else bindings:
         before = _bound()
         parse_text(binding)
-        GIVEN_ALONE.update(key for key, value in _bound().items() if before.get(key, before) is not value)
+        OVERRIDES.update(key for key, value in _bound().items() if before.get(key, before) is not value)
     _check_macros_and_spellings()
 
 
@@ -58,8 +58,8 @@ def _bound() -> dict[tuple[str, str, str], Any]:
 
 
 def register_everything() -> None:
-    for room in _ROOMS:
-        importlib.import_module(f"laminax.{room}")
+    for package in _SUBPACKAGES:
+        importlib.import_module(f"laminax.{package}")
 
 
 def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ...] = ()) -> None:
@@ -73,7 +73,7 @@ def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ..
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not a gin file: it is not UTF-8 or UTF-16 text.") from None
     n_lines = 0
-    with _with_its_modules(path.parent):
+    with _importing_beside(path.parent):
         for index, piece in enumerate(_INCLUDE.split(re.sub(r"\r\n?", "\n", text))):
             if index % 2:
                 parse_file(_find(piece, path.parent), skip_unknown, (*including, path.resolve()))
@@ -92,7 +92,7 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-def _with_its_modules(folder: Path) -> contextlib.AbstractContextManager[None]:
+def _importing_beside(folder: Path) -> contextlib.AbstractContextManager[None]:
     """Lets a config import the modules beside it. A run folder may come from anyone, so it cannot."""
     is_run = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl"))
     return contextlib.nullcontext() if is_run or folder == SHIPPED else importing_from(folder)
@@ -117,11 +117,11 @@ def _our_name(match: re.Match[str]) -> str:
     """`trax.data.inputs.batcher.batch_size` as `laminax.data.batcher.batch_size`: the files may differ."""
     if match[1]:
         return match[1]
-    room, *rest = match[2].strip(".").split(".")
+    package, *rest = match[2].strip(".").split(".")
     for start, word in enumerate(rest):
         known = [it for it in internals._REGISTRY.matching_selectors(word) if it.startswith("laminax.")]
-        if in_room := [it for it in known if it.startswith(f"laminax.{room}.")] or known:
-            return ".".join([in_room[0], *rest[start + 1 :]])
+        if in_package := [it for it in known if it.startswith(f"laminax.{package}.")] or known:
+            return ".".join([in_package[0], *rest[start + 1 :]])
     return match[0]
 
 
@@ -151,7 +151,7 @@ def _no_such_argument(selector: str, argument: str) -> str:
 
 def arguments_of(selector: str) -> list[str]:
     """The arguments that a configurable names; a class with `**kwargs` may pass those to its bases."""
-    target = internals._REGISTRY.get_match(selector).wrapped
+    target = internals._REGISTRY.get_match(selector.rpartition("/")[2]).wrapped
     names: list[str] = []
     for function in [it.__init__ for it in target.__mro__[:-1]] if isinstance(target, type) else [target]:  # type: ignore[misc]
         parameters = inspect.signature(function).parameters.values()

@@ -36,7 +36,7 @@ def configurable(target: Target) -> Target:
     >>> greeting()
     'hello'
     """
-    with unlocked(), _allowing_redefinition():  # A room may be first used after `gin.finalize()`.
+    with unlocked(), _allowing_redefinition():  # A subpackage may be first used after `gin.finalize()`.
         registered: Any = gin.configurable(module=_public_module(target.__module__))(target)
     if isinstance(registered, type):
         registered.__init__ = _keeping_errors(registered.__init__)  # type: ignore[misc]

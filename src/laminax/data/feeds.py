@@ -21,7 +21,8 @@ Buckets = tuple[Sequence[int], Sequence[int]]
 class Inputs:
     """Functions from the number of devices to a stream of batches. Those left out are `train_stream`.
 
-    The trainer keeps `tokenizer`, if there is one, in the run folder.
+    The trainer keeps `tokenizer`, if there is one, in the run folder. With `has_finite_eval`, the evaluation
+    stream is known to end, so `laminax eval` reads all of it.
 
     >>> inputs = Inputs(lambda n_devices: [(np.zeros((n_devices, 3)), np.zeros(n_devices))])
     >>> next(inputs.eval_stream(2))[0].shape, inputs.input_shape
@@ -35,6 +36,7 @@ class Inputs:
         train_eval_stream: StreamMaker | None = None,
         *,
         tokenizer: Any = None,
+        has_finite_eval: bool = False,
     ) -> None:
         self._train = train_stream
         self._eval = train_stream if eval_stream is None else eval_stream
@@ -45,7 +47,7 @@ class Inputs:
                     f"Inputs needs functions from n_devices to a stream, got a {type(maker).__name__}. "
                     "Use make_inputs for a stream that is ready."
                 )
-        self.tokenizer = tokenizer
+        self.tokenizer, self.has_finite_eval = tokenizer, has_finite_eval
 
     def train_stream(self, n_devices: int = 1) -> Iterator[Example]:
         return iter(self._train(n_devices))

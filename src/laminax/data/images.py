@@ -61,6 +61,7 @@ def idx_inputs(
     return Inputs(
         batches(Examples(train, shuffle=True, repeat=True, seed=seed)),
         batches(Examples(evaluation, shuffle=False, repeat=False, seed=seed)),
+        has_finite_eval=True,
     )
 
 

@@ -3,12 +3,12 @@
 import gzip
 import io
 import os
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
+from laminax import atomic
 from laminax.arguments import PathLike
 from laminax.errors import DataError
 from laminax.files import failing_as
@@ -18,29 +18,16 @@ from laminax.files import failing_as
 def replacing(name: str) -> Iterator[io.BufferedIOBase]:
     """A file that takes this name when the block ends well; gzipped if the name ends in `.gz`."""
     target = Path(os.path.realpath(name))
-    partial = target.with_name(f".{secrets.token_hex(6)}.partial")
-    with writing(name):
-        if target.exists() and not target.is_file():
-            raise DataError(f"{name} is a folder or a device, not a file. Choose another output file.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        raw = partial.open("xb")
-    file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if name.lower().endswith(".gz") else raw
-    try:
-        with suppress(OSError):
-            shutil.copymode(target, partial)  # A private file stays private.
+    with ExitStack() as stack:
+        with writing(name):
+            if target.exists() and not target.is_file():
+                raise DataError(f"{name} is a folder or a device, not a file. Choose another output file.")
+            file: Any = stack.enter_context(atomic.replacing(target))
+        if name.lower().endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         yield file
         with writing(name):
-            if file is not raw:
-                file.close()
-            raw.flush()
-            os.fsync(raw.fileno())
-            raw.close()
-            partial.replace(target)
-    finally:
-        for each in (file, raw):
-            with suppress(OSError):
-                each.close()
-        partial.unlink(missing_ok=True)
+            stack.close()
 
 
 def writing(name: str) -> AbstractContextManager[None]:

@@ -12,8 +12,7 @@ from laminax.arguments import PathLike
 from laminax.config import configurable
 from laminax.data.parts import part_of
 from laminax.data.streams import Example, Mapped, Source, State, Stream
-from laminax.errors import ConfigError, DataError
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, DataError, import_extra
 from laminax.files import failing_as
 
 _SHUFFLE_BUFFER = 1024

@@ -72,6 +72,7 @@ def parallel_text_inputs(
         lambda n_devices: train_batches.epochs(seed),
         lambda n_devices: eval_batches.once(),
         tokenizer=tokenizer,
+        has_finite_eval=True,
     )
     inputs.eval_pairs = eval_pairs
     return inputs

@@ -16,8 +16,7 @@ from laminax.data.subwords import SubwordTokenizer
 from laminax.data.text_files import open_text
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id, encoding_with
 from laminax.data.transforms import Map
-from laminax.errors import ConfigError, DataError, did_you_mean
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, DataError, did_you_mean, import_extra
 from laminax.files import failing_as
 
 _MAX_PIECES = 1 << 22

@@ -58,7 +58,8 @@ from laminax.layers.base import (
     layer,
     to_list,
 )
-from laminax.layers.batch_normalization import BatchNorm, FilterResponseNorm
+from laminax.layers.base.node import Traits
+from laminax.layers.base.side_outputs import add_loss, current_step, log_value
 from laminax.layers.combinators import (
     Accelerate,
     Add,
@@ -115,6 +116,7 @@ from laminax.layers.core import (
     logsoftmax_sample,
     one_hot,
 )
+from laminax.layers.editing import capture, layer_at, replace, set_named_weights
 from laminax.layers.feed_forward import FeedForward, GatedFeedForward
 from laminax.layers.graph import GraphConv
 from laminax.layers.initializers import (
@@ -152,25 +154,16 @@ from laminax.layers.metrics import (
     WeightedFScore,
     WeightedSum,
 )
-from laminax.layers.normalization import LayerNorm, RMSNorm
+from laminax.layers.normalization import BatchNorm, FilterResponseNorm, LayerNorm, RMSNorm
 from laminax.layers.pooling import AvgPool, MaxPool, SumPool
-from laminax.layers.recurrent import (
-    GRU,
-    LSTM,
-    SRU,
-    ConvGRUCell,
-    GeneralGRUCell,
-    GRUCell,
-    LSTMCell,
-    MakeZeroState,
-    Recurrent,
-    ResetCore,
-)
-from laminax.layers.reversible import (
+from laminax.layers.recurrent.cells import ConvGRUCell, GeneralGRUCell, GRUCell, LSTMCell, MakeZeroState
+from laminax.layers.recurrent.sequences import GRU, LSTM, Recurrent, ResetCore
+from laminax.layers.recurrent.sru import SRU
+from laminax.layers.reversible.serial import ReversibleSerial
+from laminax.layers.reversible.steps import (
     ReversibleHalfResidual,
     ReversibleLayer,
     ReversibleSelect,
-    ReversibleSerial,
     ReversibleSwap,
 )
 from laminax.layers.spatial_gating import GatedMLPBlock, SpatialProjection
@@ -328,20 +321,28 @@ __all__ = [
     "ThresholdedLinearUnit",
     "ToFloat",
     "Totals",
+    "Traits",
     "Unembedding",
     "WeightedCategoryAccuracy",
     "WeightedCategoryCrossEntropy",
     "WeightedFScore",
     "WeightedSum",
     "Weights",
+    "add_loss",
     "assert_shape",
+    "capture",
     "check_shape_agreement",
+    "current_step",
     "layer",
+    "layer_at",
     "log_gaussian_diag_pdf",
     "log_gaussian_pdf",
     "log_softmax",
+    "log_value",
     "logsoftmax_sample",
     "one_hot",
     "position_codes",
+    "replace",
+    "set_named_weights",
     "to_list",
 ]

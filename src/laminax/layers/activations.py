@@ -1,13 +1,20 @@
 """Elementwise nonlinearities."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.layers.base import Fn, Layer
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.initializers import filled
 from laminax.shapes import ShapeDtype
+
+
+def _elementwise(name: str, function: Callable[[jax.Array], jax.Array]) -> Layer:
+    return Fn(name, function, traits=POSITIONWISE)
 
 
 @configurable
@@ -17,91 +24,91 @@ def Relu() -> Layer:
     >>> Relu()(jnp.array([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
-    return Fn("Relu", lambda x: jax.nn.relu(x))
+    return _elementwise("Relu", lambda x: jax.nn.relu(x))
 
 
 @configurable
 def ParametricRelu(a: float = 1.0) -> Layer:
     """`max(a * x, 0)`. The slope is not trained."""
-    return Fn("ParametricRelu", lambda x: jax.nn.relu(a * x))
+    return _elementwise("ParametricRelu", lambda x: jax.nn.relu(a * x))
 
 
 @configurable
 def LeakyRelu(a: float = 0.01) -> Layer:
     """`x` where it is positive, and `a * x` elsewhere."""
-    return Fn("LeakyRelu", lambda x: jax.nn.leaky_relu(x, a))
+    return _elementwise("LeakyRelu", lambda x: jax.nn.leaky_relu(x, a))
 
 
 @configurable
 def Elu(a: float = 1.0) -> Layer:
     """`x` where it is positive, and `a * (exp(x) - 1)` elsewhere (Clevert et al. 2015)."""
-    return Fn("Elu", lambda x: jax.nn.elu(x, a))
+    return _elementwise("Elu", lambda x: jax.nn.elu(x, a))
 
 
 @configurable
 def Selu(alpha: float = 1.6732632423543772, lmbda: float = 1.0507009873554805) -> Layer:
     """`lmbda * elu(x, alpha)`, which keeps mean 0 and variance 1 (Klambauer et al. 2017)."""
-    return Fn("Selu", lambda x: lmbda * jax.nn.elu(x, alpha))
+    return _elementwise("Selu", lambda x: lmbda * jax.nn.elu(x, alpha))
 
 
 @configurable
 def Gelu() -> Layer:
     """`x * Φ(x)`, where Φ is the normal distribution function (Hendrycks and Gimpel 2016)."""
-    return Fn("Gelu", lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)))
+    return _elementwise("Gelu", lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)))
 
 
 @configurable
 def FastGelu() -> Layer:
     """`Gelu`, approximated with tanh."""
-    return Fn("FastGelu", lambda x: jax.nn.gelu(x, approximate=True))
+    return _elementwise("FastGelu", lambda x: jax.nn.gelu(x, approximate=True))
 
 
 @configurable
 def Sigmoid() -> Layer:
     """`1 / (1 + exp(-x))`."""
-    return Fn("Sigmoid", lambda x: jax.nn.sigmoid(x * 1.0))
+    return _elementwise("Sigmoid", lambda x: jax.nn.sigmoid(x * 1.0))
 
 
 @configurable
 def Tanh() -> Layer:
     """The hyperbolic tangent."""
-    return Fn("Tanh", lambda x: jnp.tanh(x))
+    return _elementwise("Tanh", lambda x: jnp.tanh(x))
 
 
 @configurable
 def HardSigmoid() -> Layer:
     """`1 + x`, clipped to lie from 0 to 1."""
-    return Fn("HardSigmoid", lambda x: jnp.clip(1 + x, 0, 1))
+    return _elementwise("HardSigmoid", lambda x: jnp.clip(1 + x, 0, 1))
 
 
 @configurable
 def HardTanh() -> Layer:
     """`x`, clipped to lie from -1 to 1."""
-    return Fn("HardTanh", lambda x: jnp.clip(x, -1, 1))
+    return _elementwise("HardTanh", lambda x: jnp.clip(x, -1, 1))
 
 
 @configurable
 def Softplus() -> Layer:
     """`log(1 + exp(x))`."""
-    return Fn("Softplus", lambda x: jax.nn.softplus(x))
+    return _elementwise("Softplus", lambda x: jax.nn.softplus(x))
 
 
 @configurable
 def Exp() -> Layer:
     """The exponential."""
-    return Fn("Exp", lambda x: jnp.exp(x))
+    return _elementwise("Exp", lambda x: jnp.exp(x))
 
 
 @configurable
 def Log() -> Layer:
     """The natural logarithm."""
-    return Fn("Log", lambda x: jnp.log(x))
+    return _elementwise("Log", lambda x: jnp.log(x))
 
 
 @configurable
 def Swish() -> Layer:
     """`x * sigmoid(x)`, also called SiLU."""
-    return Fn("Swish", lambda x: jax.nn.silu(x * 1.0))
+    return _elementwise("Swish", lambda x: jax.nn.silu(x * 1.0))
 
 
 @configurable
@@ -113,12 +120,14 @@ def Glu() -> Layer:
             raise LayerError(f"needs an even width to halve, got {x.shape[-1]}.")
         return jax.nn.glu(x)
 
-    return Fn("Glu", gate)
+    return _elementwise("Glu", gate)
 
 
 @configurable
 class ThresholdedLinearUnit(Layer):
     """`max(x, threshold)`, with one trained threshold that starts at zero (Singh and Krishnan 2020)."""
+
+    traits = POSITIONWISE
 
     weight_names = ("threshold",)
 

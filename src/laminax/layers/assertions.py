@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers.base import Layer, tree
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.combinators.wrappers import Wrapper
 
@@ -32,6 +33,8 @@ class AssertShape(Layer):
     A model's `repr` leaves it out, unless `visible_layer`.
     """
 
+    traits = POSITIONWISE
+
     def __init__(self, spec: str, message: str | None = None, visible_layer: bool = False) -> None:
         self._patterns, self._message, self._is_visible = _patterns(spec), message, visible_layer
         super().__init__(len(self._patterns), len(self._patterns))
@@ -50,6 +53,8 @@ class AssertFunction(Wrapper):
 
     Each side is written as for `AssertShape`, and the two share their letters. The weights are the layer's.
     """
+
+    traits = POSITIONWISE
 
     _unwrapped = tree.KINDS
 

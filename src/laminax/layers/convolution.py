@@ -1,7 +1,6 @@
 """Convolutions. As in other frameworks they are cross-correlations: the kernel is not flipped."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,17 +10,21 @@ import jax.numpy as jnp
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
-from laminax.layers import precision
-from laminax.layers.base import Layer, policy
+from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import Traits
 from laminax.layers.core.linear import Affine, stored_as
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, GlorotNormalInitializer, Initializer
-from laminax.layers.windows import Padding, checked_window, per_axis, with_one_batch_axis
-from laminax.shapes import ShapeDtype
-
-_IMAGES, _SEQUENCES = ("NHWC", "HWIO", "NHWC"), ("NWC", "WIO", "NWC")
-# On a CPU, XLA trains a convolution of one cell, or of so few values a window, slower than a matrix product.
-_SMALL_PATCH = 32
+from laminax.ops import windows
+from laminax.ops.windows import (
+    IMAGE_AXES,
+    SEQUENCE_AXES,
+    Padding,
+    checked_window,
+    per_axis,
+    with_one_batch_axis,
+)
+from laminax.shapes import Images, Sequences, ShapeDtype
 
 
 @configurable
@@ -41,7 +44,7 @@ class Conv(Affine):
         kernel_size: Sequence[int],
         strides: Sequence[int] | None = None,
         padding: Padding = "VALID",
-        dimension_numbers: Sequence[str] = _IMAGES,
+        dimension_numbers: Sequence[str] = IMAGE_AXES,
         kernel_initializer: Initializer | None = None,
         bias_initializer: Initializer = NEARLY_ZERO,
         use_bias: bool = True,
@@ -64,7 +67,7 @@ class Conv(Affine):
         # Trax's checkpoints hold a lone filter's bias as a scalar.
         self.weights = self.draw_weights(kernel_shape, bias_shape if self._filters > 1 else ())
 
-    def forward(self, x: jax.Array) -> jax.Array:
+    def forward(self, x: Images) -> Images:
         x, batch_shape = with_one_batch_axis(x, len(self._window.shape))
         _require_channels(self.kernel.shape[self._axes[1].index("I")], self._n_channels(x))
         dtype = jnp.result_type(x, self.kernel)
@@ -75,18 +78,7 @@ class Conv(Affine):
         return x.shape[self._axes[0].index("C") - len(self._axes[0])]
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        is_small = math.prod(self._window.shape) == 1 or kernel.size <= _SMALL_PATCH * self._filters
-        if is_small and self._axes in (_IMAGES, _SEQUENCES):
-            patches = jnp.concatenate(self._window.cells(self._window.pad(x)), axis=-1)
-            return precision.matmul(patches, kernel.reshape(-1, self._filters))
-        sizes = [x.shape[self._axes[0].index(axis)] for axis in self._axes[1] if axis not in "IO"]
-        convolve = functools.partial(
-            jax.lax.conv_general_dilated,
-            window_strides=self._window.strides,
-            padding=self._window.widths(sizes),
-            dimension_numbers=self._axes,
-        )
-        return _in_policy_precision(convolve, x, kernel)
+        return windows.convolve(x, kernel, self._window, self._axes)
 
 
 @configurable
@@ -106,7 +98,7 @@ def Conv1d(
     >>> Conv1d(8, 3).output_signature(ShapeDtype((2, 10, 4)))
     ShapeDtype((2, 8, 8), float32)
     """
-    settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias
+    settings = SEQUENCE_AXES, kernel_initializer, bias_initializer, use_bias
     return Conv(filters, (kernel_size,), (stride,), padding, *settings, name=name)
 
 
@@ -127,7 +119,7 @@ class ConvTranspose(Conv):
         strides: Sequence[int] | None = None,
         padding: Padding = "VALID",
         rhs_dilation: Sequence[int] | None = None,
-        dimension_numbers: Sequence[str] = _IMAGES,
+        dimension_numbers: Sequence[str] = IMAGE_AXES,
         kernel_initialzer: Initializer | None = None,
         bias_initializer: Initializer = NEARLY_ZERO,
         *,
@@ -139,27 +131,22 @@ class ConvTranspose(Conv):
         self._dilation = per_axis("ConvTranspose", "dilation", rhs_dilation or 1, len(self._window.shape))
 
     def _convolve(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        convolve = functools.partial(
-            jax.lax.conv_transpose,
-            strides=self._window.strides,
-            padding=self._window.padding,
-            rhs_dilation=self._dilation,
-            dimension_numbers=self._axes,
-        )
-        return _in_policy_precision(convolve, x, kernel)
+        return windows.convolve_transposed(x, kernel, self._window, self._axes, self._dilation)
 
 
-class _LooksBack(Layer):
+class _CausalWindow(Layer):
     """A layer over `[batch, length, channels]` that sees each position and the `_n_earlier` before it."""
+
+    traits = Traits("cached")
 
     _n_earlier: int
 
-    def _over(self, x: jax.Array) -> jax.Array:
+    def _convolve_valid(self, x: Sequences) -> Sequences:
         """The outputs for all but the first `_n_earlier` positions."""
         raise NotImplementedError
 
-    def forward(self, x: jax.Array) -> jax.Array:
-        return self._over(jnp.concatenate([self.init_cache(x, None), x], axis=-2))
+    def forward(self, x: Sequences) -> Sequences:
+        return self._convolve_valid(jnp.concatenate([self.init_cache(x, None), x], axis=-2))
 
     def init_cache(self, x: jax.Array, capacity: int | None) -> jax.Array:
         return jnp.zeros((*x.shape[:-2], self._n_earlier, x.shape[-1]), x.dtype)
@@ -167,11 +154,11 @@ class _LooksBack(Layer):
     def decode(self, x: jax.Array, cache: jax.Array, cursor: Cursor) -> tuple[jax.Array, jax.Array]:
         joined = jnp.concatenate([cache, x], axis=1)
         latest = cursor.count[:, None] + jnp.arange(self._n_earlier)
-        return self._over(joined), jnp.take_along_axis(joined, latest[..., None], axis=1)
+        return self._convolve_valid(joined), jnp.take_along_axis(joined, latest[..., None], axis=1)
 
 
 @configurable
-class CausalConv(_LooksBack, Conv):
+class CausalConv(_CausalWindow, Conv):
     """`Conv1d` in which each position sees itself and the `kernel_width - 1` before it.
 
     >>> CausalConv(8).output_signature(ShapeDtype((2, 10, 4)))
@@ -189,16 +176,16 @@ class CausalConv(_LooksBack, Conv):
         mode: str = "train",
         name: str | None = None,
     ) -> None:
-        settings = _SEQUENCES, kernel_initializer, bias_initializer, use_bias
+        settings = SEQUENCE_AXES, kernel_initializer, bias_initializer, use_bias
         super().__init__(filters, (kernel_width,), (1,), "VALID", *settings, name=name)
         self._n_earlier, self._mode = kernel_width - 1, mode
 
-    def _over(self, x: jax.Array) -> jax.Array:
+    def _convolve_valid(self, x: Sequences) -> Sequences:
         return Conv.forward(self, x)
 
 
 @configurable
-class CausalDepthwiseConv(_LooksBack):
+class CausalDepthwiseConv(_CausalWindow):
     """`y[t] = sum(kernel[j] * x[t - j])`, for each channel on its own.
 
     >>> CausalDepthwiseConv().output_signature(ShapeDtype((2, 10, 4)))
@@ -225,7 +212,7 @@ class CausalDepthwiseConv(_LooksBack):
         kernel = self._kernel_initializer((self._n_earlier + 1, input_signature.shape[-1]), self.rng)
         self.weights = stored_as(kernel, self._use_bfloat16)
 
-    def _over(self, x: jax.Array) -> jax.Array:
+    def _convolve_valid(self, x: Sequences) -> Sequences:
         _require_channels(self.weights.shape[1], x.shape[-1])
         start, end = self._n_earlier, x.shape[-2]
         terms = [row * x[..., start - lag : end - lag, :] for lag, row in enumerate(self.weights)]
@@ -236,27 +223,12 @@ def _checked_axes(dimension_numbers: Sequence[str]) -> Any:
     axes = tuple(dimension_numbers)
     spatial = [axis for axis in axes[0] if axis not in "NC"]
     if [sorted(names) for names in axes] != [sorted([*spatial, *other]) for other in ("NC", "IO", "NC")]:
-        raise ConfigError(f"dimension_numbers are three strings like {_IMAGES}, got {dimension_numbers!r}.")
+        raise ConfigError(
+            f"dimension_numbers are three strings like {IMAGE_AXES}, got {dimension_numbers!r}."
+        )
     return axes
 
 
 def _require_channels(expected: int, given: int) -> None:
     if given != expected:
         raise LayerError(f"has weights for {expected} channels, got {given}.")
-
-
-def _in_policy_precision(convolve: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """Under the bfloat16 policy the operands are rounded, forward and backward, as in `precision.matmul`."""
-    if policy.current().precision != "bfloat16":
-        return convolve(x, kernel)
-
-    @jax.custom_vjp
-    def rounded(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return convolve(x, kernel, preferred_element_type=jnp.float32)
-
-    # JAX cannot transpose a convolution whose result is wider than its operands.
-    rounded.defvjp(
-        lambda *operands: (rounded(*operands), operands),
-        lambda operands, grad: jax.vjp(convolve, *operands)[1](grad.astype(jnp.bfloat16)),
-    )
-    return rounded(x.astype(jnp.bfloat16), kernel.astype(jnp.bfloat16))

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
-from laminax.layers import precision
-from laminax.layers.base import Layer, id_checks
+from laminax.layers.base import Layer, side_outputs
 from laminax.layers.initializers import GLOROT_UNIFORM, filled
 
 
@@ -48,10 +48,10 @@ class GraphConv(Layer):
             raise LayerError("needs nodes [..., n_nodes, width] and integer edges [..., n_edges, 2].")
         if given and given[0].shape != edges.shape[:-1]:
             raise LayerError(f"needs a weight for each edge, {list(edges.shape[:-1])}.")
-        id_checks.require_ids(edges, nodes.shape[-2], "node")
+        side_outputs.require_ids(edges, nodes.shape[-2], "node")
 
         kernel, bias = self.weights
-        values = precision.matmul(nodes, kernel)
+        values = ops.matmul(nodes, kernel)
         strengths = (given[0] if given else jnp.ones(edges.shape[:-1])).astype(values.dtype)
         spread = jnp.vectorize(self._spread, signature="(n,d),(e,2),(e)->(n,d)")
         return spread(values, edges, strengths) + bias, edges, *given

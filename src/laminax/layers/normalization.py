@@ -1,15 +1,18 @@
-"""Layers that normalise each vector on its own."""
+"""Layers that normalise each vector, or each channel over a batch or an image."""
 
-import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from laminax import ops
 from laminax.config import configurable
-from laminax.layers import precision
+from laminax.errors import ConfigError, LayerError
 from laminax.layers.base import Layer
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.initializers import filled
-from laminax.shapes import ShapeDtype
+from laminax.shapes import Features, ShapeDtype
 
 
 @configurable
@@ -18,6 +21,8 @@ class LayerNorm(Layer):
 
     With `center=False` it computes `RMSNorm`, but keeps an unused bias, as Trax's checkpoints do.
     """
+
+    traits = POSITIONWISE
 
     weight_names = ("scale", "bias")
 
@@ -28,17 +33,18 @@ class LayerNorm(Layer):
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
         self.weights = filled(input_signature.shape[-1:], 1), filled(input_signature.shape[-1:], 0)
 
-    def forward(self, x: jax.Array) -> jax.Array:
+    def forward(self, x: Features) -> Features:
         scale, bias = self.weights
-        x = precision.widened(x)
         if not self._center:
-            return _unit_rms(x, self._epsilon) * scale
-        return _standardized(x, scale.astype(x.dtype), self._epsilon) + bias
+            return ops.rms_norm(x, scale, self._epsilon)
+        return ops.layer_norm(x, scale, self._epsilon) + bias
 
 
 @configurable
 class RMSNorm(Layer):
     """`x / sqrt(mean(x²) + epsilon) * scale`, over the last axis (Zhang and Sennrich 2019)."""
+
+    traits = POSITIONWISE
 
     weight_names = ("scale",)
 
@@ -49,31 +55,109 @@ class RMSNorm(Layer):
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
         self.weights = filled(input_signature.shape[-1:], 1)
 
+    def forward(self, x: Features) -> Features:
+        return ops.rms_norm(x, self.weights, self._epsilon)
+
+
+@configurable
+class BatchNorm(Layer):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + bias`, over `axis` (Ioffe and Szegedy 2015).
+
+    In `train` mode the mean and variance are the batch's, on however many devices it lies, and running
+    averages of them move by `1 - momentum`. The other modes use those averages, so a short run needs a
+    lower `momentum` than the default.
+
+    >>> layer, x = BatchNorm(axis=(0,), epsilon=0), jnp.array([[1.0], [5.0]])
+    >>> _ = layer.init(ShapeDtype(x.shape))
+    >>> layer(x).tolist()
+    [[-1.0], [1.0]]
+    """
+
+    state_names = ("mean", "variance", "count")
+
+    def __init__(
+        self,
+        axis: int | Sequence[int] = (0, 1, 2),
+        epsilon: float = 1e-5,
+        center: bool = True,
+        scale: bool = True,
+        momentum: float = 0.999,
+        mode: str = "train",
+        *,
+        name: str | None = None,
+    ) -> None:
+        if not 0 <= momentum <= 1:
+            raise ConfigError(f"BatchNorm needs a momentum from 0 to 1, got {momentum}.")
+        super().__init__(name=name)
+        self._axes = (axis,) if isinstance(axis, int) else tuple(axis)
+        self._epsilon, self._momentum, self._mode = epsilon, momentum, mode
+        self.weight_names = ("bias",) * center + ("scale",) * scale
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        axes, shape = self._axes_of(input_signature.ndim), input_signature.shape
+        channels = [size for axis, size in enumerate(shape) if axis not in axes]
+        self.weights = tuple(filled(channels, name == "scale") for name in self.weight_names)
+        kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+        self.state = filled(kept, 0), filled(kept, 1), np.zeros((), np.int32)
+
     def forward(self, x: jax.Array) -> jax.Array:
-        return _unit_rms(precision.widened(x), self._epsilon) * self.weights
+        x, axes = ops.upcast(x), self._axes_of(x.ndim)
+        mean, variance, count = self.state
+        if mean.shape != tuple(1 if axis in axes else size for axis, size in enumerate(x.shape)):
+            raise LayerError(f"has statistics of shape {list(mean.shape)}, which do not fit {list(x.shape)}.")
+        if self.mode == "train":
+            running = mean, variance
+            mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+            self.state = *map(self._moved, running, (mean, variance)), count + 1
+        weights = {
+            name: it.reshape(mean.shape) for name, it in zip(self.weight_names, self.weights, strict=True)
+        }
+        factor = jax.lax.rsqrt(variance + self._epsilon) * weights.get("scale", 1)
+        return (x - mean) * factor + weights.get("bias", 0)
+
+    def _moved(self, average: jax.Array, value: jax.Array) -> jax.Array:
+        return self._momentum * average + (1 - self._momentum) * jax.lax.stop_gradient(value)
+
+    def _axes_of(self, ndim: int) -> tuple[int, ...]:
+        if not all(-ndim <= axis < ndim for axis in self._axes):
+            raise LayerError(
+                f"normalises over axes {self._axes}, but its input has only {ndim}.",
+                f"For a mean and variance of each channel, use axis={tuple(range(ndim - 1))}.",
+            )
+        return tuple(axis % ndim for axis in self._axes)
 
 
-def _unit_rms(x: jax.Array, epsilon: float) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon)
+@configurable
+class FilterResponseNorm(Layer):
+    """`x / sqrt(mean(x²) + epsilon) * scale + bias`, over each image's channel (Singh and Krishnan 2020).
 
+    >>> FilterResponseNorm().weights_and_state_signature(ShapeDtype((2, 8, 8, 3)))[0]
+    (ShapeDtype((3,), float32), ShapeDtype((3,), float32))
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _standardized(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
-    return _unit_rms(x - x.mean(axis=-1, keepdims=True), epsilon) * scale
+    It needs no batch statistics, so `mode` changes nothing. The paper follows it with a
+    `ThresholdedLinearUnit`. With `learn_epsilon`, the size of one more weight is added to `init_epsilon`.
+    """
 
+    def __init__(
+        self,
+        mode: str | None = None,
+        learn_epsilon: bool = False,
+        init_epsilon: float = 1e-6,
+        init_learnt_epsilon: float = 1e-4,
+        *,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(name=name)
+        self._epsilon, self._learnt_epsilons = init_epsilon, [init_learnt_epsilon] * learn_epsilon
+        self.weight_names = ("scale", "bias") + ("epsilon",) * learn_epsilon
 
-@_standardized.defjvp
-def _standardized_jvp(
-    epsilon: float, primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array]:
-    """The closed form, which needs fewer passes and less memory than the one that JAX derives."""
-    (x, scale), (x_change, scale_change) = primals, tangents
-    centered = x - x.mean(axis=-1, keepdims=True)
-    gain = jax.lax.rsqrt(jnp.mean(centered * centered, axis=-1, keepdims=True) + epsilon)
-    unit, step = centered * gain, x_change * gain
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        channels = input_signature.shape[-1:]
+        learnt = [filled((), epsilon) for epsilon in self._learnt_epsilons]
+        self.weights = filled(channels, 1), filled(channels, 0), *learnt
 
-    def minus_mean(values: jax.Array) -> jax.Array:
-        # An outer product's gradient is a matrix times a vector, with no broadcast copy of `scale`.
-        return jnp.tensordot(values.mean(axis=-1), -scale, axes=0, precision="highest")
-
-    return unit * scale, step * scale + minus_mean(step) + unit * (scale_change + minus_mean(step * unit))
+    def forward(self, x: jax.Array) -> jax.Array:
+        scale, bias, *learnt = self.weights
+        x = ops.upcast(x)
+        mean_square = jnp.mean(x * x, axis=tuple(range(1, x.ndim - 1)), keepdims=True)
+        return x * jax.lax.rsqrt(mean_square + self._epsilon + sum(map(abs, learnt))) * scale + bias

@@ -11,7 +11,7 @@ import numpy as np
 
 from laminax.config import configurable
 from laminax.layers.base import Fn, Layer
-from laminax.layers.windows import Padding, Window, checked_window, with_one_batch_axis
+from laminax.ops.windows import Padding, Window, checked_window, with_one_batch_axis
 
 # Each cell is an operation to compile, so a larger window goes to `reduce_window`, whose gradient is slow.
 _MOST_CELLS = 25

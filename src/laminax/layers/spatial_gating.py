@@ -5,18 +5,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from laminax import shapes
+from laminax import ops, shapes
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
-from laminax.layers import precision
 from laminax.layers.activations import Gelu
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import Traits
 from laminax.layers.combinators import Composite, Multiply, Residual, Split
 from laminax.layers.core import Dense, Dropout
 from laminax.layers.initializers import RandomUniformInitializer, filled
 from laminax.layers.normalization import LayerNorm
+from laminax.shapes import Sequences
 
 
 @configurable
@@ -38,11 +39,15 @@ class SpatialProjection(Layer):
         super().__init__(name=name)
         self.max_len, self._causal, self._mode = max_len, causal, mode
 
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits("cached" if self._causal else "any")
+
     def init_weights_and_state(self, input_signature: shapes.ShapeDtype) -> None:
         kernel = RandomUniformInitializer(1e-3 / self.max_len)((self.max_len, self.max_len), self.rng)
         self.weights = kernel, filled((self.max_len,), 1)
 
-    def forward(self, x: jax.Array) -> jax.Array:
+    def forward(self, x: Sequences) -> Sequences:
         if x.ndim != 3 or x.shape[1] > self.max_len:
             raise LayerError(
                 f"needs [batch, length, width] with a length up to max_len, {self.max_len}; "
@@ -50,7 +55,7 @@ class SpatialProjection(Layer):
             )
         (kernel, bias), length = self.weights, x.shape[1]
         kernel = jnp.tril(kernel[:length, :length]) if self._causal else kernel[:length, :length]
-        return precision.contract("qk,bkd->bqd", kernel, x) + bias[:length, None]
+        return ops.contract("qk,bkd->bqd", kernel, x) + bias[:length, None]
 
     def init_cache(self, x: jax.Array, capacity: int | None) -> Any:
         size = min(capacity or self.max_len, self.max_len)
@@ -63,7 +68,7 @@ class SpatialProjection(Layer):
         cursor.require_room(size, "max_len")
         cache = cache.at[jnp.arange(len(x))[:, None], at].set(x)
         rows = jnp.where(jnp.arange(size) <= at[..., None], kernel[at, :size], 0)
-        return precision.contract("bqk,bkd->bqd", rows, cache) + bias[at, None], cache
+        return ops.contract("bqk,bkd->bqd", rows, cache) + bias[at, None], cache
 
 
 @configurable

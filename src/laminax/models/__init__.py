@@ -1,8 +1,14 @@
 """Architectures: functions that return combinators."""
 
 from laminax.models.atari_cnn import AtariCnn
-from laminax.models.bert import BERT
-from laminax.models.bert_heads import (
+from laminax.models.gated_mlp import GatedMLPLM
+from laminax.models.mlp import MLP
+from laminax.models.position_lookup import PositionLookupTransformerLM
+from laminax.models.pretrained.description import Description, Pretrained
+from laminax.models.pretrained.exporting import save_jax_export, save_pretrained
+from laminax.models.pretrained.families.bert import BERT
+from laminax.models.pretrained.families.gpt2 import GPT2
+from laminax.models.pretrained.heads import (
     BERTClassifierHead,
     BERTEmbeddingHead,
     BERTMLMHead,
@@ -11,17 +17,10 @@ from laminax.models.bert_heads import (
     BERTRegressionHead,
     BERTTaggingHead,
 )
-from laminax.models.conv_net import ConvNet
-from laminax.models.gated_mlp import GatedMLPLM
-from laminax.models.gpt2 import GPT2
-from laminax.models.mlp import MLP
-from laminax.models.position_lookup import PositionLookupTransformerLM
-from laminax.models.pretrained.description import Description, Pretrained
-from laminax.models.pretrained.exporting import save_jax_export, save_pretrained
 from laminax.models.pretrained.importing import from_pretrained, pretrained_tokenizer
 from laminax.models.pretrained.tokenizer import BERTTokenizer, Encoding, GPT2Tokenizer
 from laminax.models.reformer import ReformerLM
-from laminax.models.resnet import Resnet50, WideResnet
+from laminax.models.resnet import ConvNet, Resnet50, WideResnet
 from laminax.models.rl import Policy, PolicyAndValue, Quality, Value
 from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM

@@ -1,21 +1,8 @@
 """A Transformer that keeps positions apart from tokens, and does arithmetic on them."""
 
+from laminax import layers as tl
 from laminax.config import configurable
-from laminax.layers import (
-    Dense,
-    Dropout,
-    Embedding,
-    FeedForward,
-    Layer,
-    LayerNorm,
-    NewPositionalEncoding,
-    PositionLookupAttention,
-    Residual,
-    Select,
-    Serial,
-    ShiftRight,
-    position_codes,
-)
+from laminax.layers import Layer, Serial
 
 
 @configurable
@@ -38,28 +25,30 @@ def PositionLookupTransformerLM(
     Each token carries its own position and a pointer, which starts there and moves to where its heads look.
     So one block can find a separator, and the next can ask for the position `here - pointer`.
     """
-    codes = position_codes(max_len)
+    codes = tl.position_codes(max_len)
 
     def residual(layer: Layer) -> Layer:
-        return Residual(LayerNorm(name=f"{layer.name}_norm"), layer, Dropout(dropout, mode=mode))
+        return tl.Residual(tl.LayerNorm(name=f"{layer.name}_norm"), layer, tl.Dropout(dropout, mode=mode))
 
     def block(index: int) -> Layer:
         return Serial(
             residual(
-                PositionLookupAttention(codes, d_model, n_heads, dropout=dropout, mode=mode, name="attention")
+                tl.PositionLookupAttention(
+                    codes, d_model, n_heads, dropout=dropout, mode=mode, name="attention"
+                )
             ),
-            residual(FeedForward(d_model, d_ff, dropout=dropout, mode=mode, name="feed_forward")),
+            residual(tl.FeedForward(d_model, d_ff, dropout=dropout, mode=mode, name="feed_forward")),
             name=f"block_{index}",
         )
 
     return Serial(
-        ShiftRight(mode=mode),
-        Embedding(vocab_size, d_model, name="embedding"),
-        Dropout(dropout, mode=mode),
-        NewPositionalEncoding(codes, mode=mode),  # vectors, here
-        Select([0, 1, 1]),  # vectors, pointer, here
+        tl.ShiftRight(mode=mode),
+        tl.Embedding(vocab_size, d_model, name="embedding"),
+        tl.Dropout(dropout, mode=mode),
+        tl.NewPositionalEncoding(codes, mode=mode),  # vectors, here
+        tl.Select([0, 1, 1]),  # vectors, pointer, here
         [block(index) for index in range(n_layers)],
-        Select([0], n_in=3),  # vectors
-        LayerNorm(name="norm"),
-        Dense(vocab_size, name="logits"),
+        tl.Select([0], n_in=3),  # vectors
+        tl.LayerNorm(name="norm"),
+        tl.Dense(vocab_size, name="logits"),
     )

@@ -3,31 +3,10 @@
 import inspect
 from collections.abc import Callable, Sequence
 
+from laminax import layers as tl
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers import (
-    SRU,
-    AxialPositionalEncoding,
-    BatchLeadingAxes,
-    Chunk,
-    Concatenate,
-    Dense,
-    Dropout,
-    Dup,
-    Embedding,
-    FastGelu,
-    Layer,
-    LayerNorm,
-    PositionalEncoding,
-    Residual,
-    ReversibleHalfResidual,
-    ReversibleSerial,
-    ReversibleSwap,
-    SelfAttention,
-    Serial,
-    ShiftRight,
-    SinCosPositionalEncoding,
-)
+from laminax.layers import Layer, Serial
 
 __all__ = ["ReformerLM"]
 
@@ -45,13 +24,13 @@ def ReformerLM(
     n_heads: int = 8,
     dropout: float = 0.1,
     max_len: int = 2048,
-    attention_type: Callable[..., Layer] | Sequence[Callable[..., Layer]] = SelfAttention,
+    attention_type: Callable[..., Layer] | Sequence[Callable[..., Layer]] = tl.SelfAttention,
     pos_type: str | None = None,
     pos_axial_shape: Sequence[int] = (),
     pos_d_axial_embs: Sequence[int] | None = None,
     pos_start_from_zero_prob: float = 1.0,
     pos_max_offset_to_add: int = 0,
-    ff_activation: Callable[[], Layer] = FastGelu,
+    ff_activation: Callable[[], Layer] = tl.FastGelu,
     ff_use_sru: int = 0,
     ff_chunk_size: int = 0,
     *,
@@ -61,9 +40,8 @@ def ReformerLM(
 ) -> Serial:
     """Tokens `[batch, length]` to logits `[batch, length, vocab_size]`, through reversible blocks.
 
-    >>> from laminax.layers import LSHSelfAttention
     >>> from laminax.shapes import ShapeDtype
-    >>> model = ReformerLM(256, d_model=32, n_layers=2, attention_type=[SelfAttention, LSHSelfAttention])
+    >>> model = ReformerLM(256, d_model=32, n_layers=2, attention_type=tl.LSHSelfAttention)
     >>> model.output_signature(ShapeDtype((1, 2048), "int32"))
     ShapeDtype((1, 2048, 256), float32)
 
@@ -80,13 +58,13 @@ def ReformerLM(
         match pos_type:
             case None:
                 offsets = pos_start_from_zero_prob, pos_max_offset_to_add
-                return PositionalEncoding(
+                return tl.PositionalEncoding(
                     max_len, dropout, (-2,), False, *offsets, mode=mode, name="positions"
                 )
             case "sin-cos":
-                return SinCosPositionalEncoding(mode=mode)
+                return tl.SinCosPositionalEncoding(mode=mode)
             case "axial":
-                return AxialPositionalEncoding(
+                return tl.AxialPositionalEncoding(
                     pos_axial_shape, pos_d_axial_embs or (), mode=mode, name="positions"
                 )
             case "no":
@@ -101,31 +79,33 @@ def ReformerLM(
         return build(**heads, **dropouts, causal=True, mode=mode, name="attention")
 
     def block(index: int) -> Layer:
-        return ReversibleSerial(
-            ReversibleHalfResidual(
-                LayerNorm(name="attention_norm"), attention(attention_types[index % len(attention_types)])
+        return tl.ReversibleSerial(
+            tl.ReversibleHalfResidual(
+                tl.LayerNorm(name="attention_norm"), attention(attention_types[index % len(attention_types)])
             ),
-            ReversibleSwap(),
-            ReversibleHalfResidual(
+            tl.ReversibleSwap(),
+            tl.ReversibleHalfResidual(
                 _feed_forward(d_model, d_ff, ff_activation, dropout, ff_use_sru, ff_chunk_size, mode)
             ),
-            ReversibleSwap(),
+            tl.ReversibleSwap(),
             name=f"block_{index}",
         )
 
-    blocks = ReversibleSerial([block(index) for index in range(n_layers)], keep_activations=keep_activations)
+    blocks = tl.ReversibleSerial(
+        [block(index) for index in range(n_layers)], keep_activations=keep_activations
+    )
     return Serial(
-        ShiftRight(mode=mode),
-        Embedding(vocab_size, d_model, name="embedding"),
-        Dropout(dropout, mode=mode),
+        tl.ShiftRight(mode=mode),
+        tl.Embedding(vocab_size, d_model, name="embedding"),
+        tl.Dropout(dropout, mode=mode),
         positions(),
-        Dup(),  # vectors, vectors
+        tl.Dup(),  # vectors, vectors
         # Round the whole stack, as a loop inside it would hide hash buckets from the backward pass.
-        Chunk(blocks, attention_chunk_size) if attention_chunk_size else blocks,
-        Concatenate(),
-        LayerNorm(name="norm"),
-        Dropout(dropout, mode=mode),
-        Dense(vocab_size, name="logits"),
+        tl.Chunk(blocks, attention_chunk_size) if attention_chunk_size else blocks,
+        tl.Concatenate(),
+        tl.LayerNorm(name="norm"),
+        tl.Dropout(dropout, mode=mode),
+        tl.Dense(vocab_size, name="logits"),
     )
 
 
@@ -139,23 +119,23 @@ def _feed_forward(
     mode: str,
 ) -> Layer:
     layer: Layer = Serial(
-        LayerNorm(name="norm"),
-        Dense(d_ff, name="hidden"),
-        Dropout(dropout, mode=mode),
+        tl.LayerNorm(name="norm"),
+        tl.Dense(d_ff, name="hidden"),
+        tl.Dropout(dropout, mode=mode),
         activation(),
-        Dense(d_model, name="output"),
-        Dropout(dropout, mode=mode),
+        tl.Dense(d_model, name="output"),
+        tl.Dropout(dropout, mode=mode),
         name="feed_forward",
     )
     if chunk_size:
-        layer = BatchLeadingAxes(Chunk(layer, chunk_size))
+        layer = tl.BatchLeadingAxes(tl.Chunk(layer, chunk_size))
     if not n_sru:
         return layer
     recurrent = Serial(
-        LayerNorm(name="norm"),
-        Dense(_D_SRU, name="hidden"),
-        [SRU(_D_SRU, mode=mode) for _ in range(n_sru)],
-        Dense(d_model, name="output"),
+        tl.LayerNorm(name="norm"),
+        tl.Dense(_D_SRU, name="hidden"),
+        [tl.SRU(_D_SRU, mode=mode) for _ in range(n_sru)],
+        tl.Dense(d_model, name="output"),
         name="recurrent",
     )
-    return Residual(recurrent, shortcut=layer)
+    return tl.Residual(recurrent, shortcut=layer)

@@ -1,21 +1,10 @@
-"""Residual networks for images `[batch, height, width, channels]`."""
+"""Classifiers of images `[batch, height, width, channels]`: residual networks, and a small plain one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from laminax import layers as tl
 from laminax.config import configurable
-from laminax.layers import (
-    AvgPool,
-    BatchNorm,
-    Conv,
-    Dense,
-    Flatten,
-    Layer,
-    MaxPool,
-    Relu,
-    Residual,
-    Serial,
-    ToFloat,
-)
+from laminax.layers import Conv, Dense, Dropout, Flatten, Layer, MaxPool, Relu, Serial
 
 __all__ = ["Resnet50", "WideResnet"]
 
@@ -25,8 +14,8 @@ def Resnet50(
     d_hidden: int = 64,
     n_output_classes: int = 1001,
     mode: str = "train",
-    norm: Callable[..., Layer] = BatchNorm,
-    non_linearity: Callable[[], Layer] = Relu,
+    norm: Callable[..., Layer] = tl.BatchNorm,
+    non_linearity: Callable[[], Layer] = tl.Relu,
 ) -> Serial:
     """Images of 224 by 224 to logits, through sixteen bottleneck blocks (He et al. 2016).
 
@@ -45,17 +34,17 @@ def Resnet50(
             conv(4 * width, 1, 1, "widen"),
         ]
         shortcut = None if index else conv(4 * width, 1, stride, "shortcut")
-        return [Residual(body, shortcut=shortcut, name=f"block_{index}"), non_linearity()]
+        return [tl.Residual(body, shortcut=shortcut, name=f"block_{index}"), non_linearity()]
 
     def stage(number: int, n_blocks: int, stride: int) -> Layer:
         blocks = [block(d_hidden * 2**number, 1 if index else stride, index) for index in range(n_blocks)]
         return Serial(blocks, name=f"stage_{number}")
 
     return Serial(
-        ToFloat(),
-        [conv(d_hidden, 7, 2, "stem"), non_linearity(), MaxPool((3, 3), (2, 2))],
+        tl.ToFloat(),
+        [conv(d_hidden, 7, 2, "stem"), non_linearity(), tl.MaxPool((3, 3), (2, 2))],
         [stage(0, 3, stride=1), stage(1, 4, stride=2), stage(2, 6, stride=2), stage(3, 3, stride=2)],
-        [AvgPool((7, 7)), Flatten(), Dense(n_output_classes, name="logits")],
+        [tl.AvgPool((7, 7)), tl.Flatten(), tl.Dense(n_output_classes, name="logits")],
     )
 
 
@@ -77,7 +66,7 @@ def WideResnet(
     """
 
     def activation(name: str) -> list[Layer]:
-        return [BatchNorm(momentum=bn_momentum, mode=mode, name=name), Relu()]
+        return [tl.BatchNorm(momentum=bn_momentum, mode=mode, name=name), tl.Relu()]
 
     def block(width: int, stride: int, index: int) -> Layer:
         first = [activation("norm_0"), _conv(width, 3, stride, "conv_0")]
@@ -86,17 +75,44 @@ def WideResnet(
     def group(number: int, stride: int) -> Layer:
         width = 16 * 2**number * widen_factor
         return Serial(
-            Residual(block(width, stride, 0), shortcut=_conv(width, 3, stride, "shortcut")),
-            Residual([block(width, 1, index) for index in range(1, n_blocks)]),
+            tl.Residual(block(width, stride, 0), shortcut=_conv(width, 3, stride, "shortcut")),
+            tl.Residual([block(width, 1, index) for index in range(1, n_blocks)]),
             name=f"group_{number}",
         )
 
     return Serial(
-        [ToFloat(), _conv(16, 3, 1, "stem")],
+        [tl.ToFloat(), _conv(16, 3, 1, "stem")],
         [group(0, stride=1), group(1, stride=2), group(2, stride=2)],
-        [activation("norm"), AvgPool((8, 8)), Flatten(), Dense(n_output_classes, name="logits")],
+        [activation("norm"), tl.AvgPool((8, 8)), tl.Flatten(), tl.Dense(n_output_classes, name="logits")],
     )
 
 
 def _conv(filters: int, size: int, stride: int, name: str = "conv") -> Layer:
-    return Conv(filters, (size, size), (stride, stride), "SAME", name=name)
+    return tl.Conv(filters, (size, size), (stride, stride), "SAME", name=name)
+
+
+@configurable
+def ConvNet(
+    filters: Sequence[int] = (32, 64),
+    d_hidden: int = 128,
+    n_classes: int = 10,
+    *,
+    dropout: float = 0.25,
+    mode: str = "train",
+) -> Serial:
+    """Images to logits: a convolution and a pool for each of `filters`, then one hidden layer.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> ConvNet().output_signature(ShapeDtype((8, 28, 28, 1)))
+    ShapeDtype((8, 10), float32)
+    """
+    # Relu and MaxPool commute, and this order leaves Relu a quarter of the values.
+    stages = [
+        [Conv(width, (3, 3), name=f"conv_{index}"), MaxPool((2, 2), strides=(2, 2)), Relu()]
+        for index, width in enumerate(filters)
+    ]
+    return Serial(
+        stages,
+        [Flatten(), Dense(d_hidden, name="hidden"), Relu(), Dropout(dropout, mode=mode)],
+        Dense(n_classes, name="logits"),
+    )

@@ -6,22 +6,9 @@ A `body` or a `normalizer` is a function that takes `mode` and gives a layer or 
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from laminax import layers as tl
 from laminax.config import configurable
-from laminax.layers import (
-    Add,
-    BatchLeadingAxes,
-    Branch,
-    Dense,
-    Embedding,
-    Layer,
-    LayerNorm,
-    Multiply,
-    Parallel,
-    RandomUniformInitializer,
-    Relu,
-    Serial,
-    Tanh,
-)
+from laminax.layers import Layer, Serial
 
 __all__ = ["Policy", "PolicyAndValue", "Quality", "Value"]
 
@@ -79,12 +66,16 @@ def Value(
     width, injection = inject_actions_dim, []
     if inject_actions:
         actions = (
-            Embedding(vocab_size, width, name="actions") if is_discrete else Dense(width, name="actions")
+            tl.Embedding(vocab_size, width, name="actions")
+            if is_discrete
+            else tl.Dense(width, name="actions")
         )
         injection = [
-            Parallel(Dense(width, name="observations"), actions),
-            [Parallel(None, Tanh()), Multiply(), LayerNorm()] if multiplicative_action_injection else Add(),
-            [[Dense(width, name=f"joint_{index}"), Relu()] for index in range(inject_actions_n_layers)],
+            tl.Parallel(tl.Dense(width, name="observations"), actions),
+            [tl.Parallel(None, tl.Tanh()), tl.Multiply(), tl.LayerNorm()]
+            if multiplicative_action_injection
+            else tl.Add(),
+            [[tl.Dense(width, name=f"joint_{index}"), tl.Relu()] for index in range(inject_actions_n_layers)],
         ]
     return Serial(_trunk(normalizer, body, batch_axes, mode), injection, _head(1, head_init_range))
 
@@ -128,7 +119,7 @@ def PolicyAndValue(
     policy = policy_top(policy_distribution=policy_distribution, mode=mode)
     return Serial(
         _trunk(normalizer, shared, None, mode),
-        Branch(
+        tl.Branch(
             Serial(_trunk(None, own, None, mode), policy, name="policy"),
             Serial(_trunk(None, own, None, mode), value_top(mode=mode), name="value"),
         ),
@@ -141,10 +132,10 @@ def _trunk(normalizer: Part, body: Part, batch_axes: int | None, mode: str) -> l
         for name, make in (("normalizer", normalizer), ("body", body))
         if make
     ]
-    return parts if batch_axes is None else [BatchLeadingAxes(part, batch_axes) for part in parts]
+    return parts if batch_axes is None else [tl.BatchLeadingAxes(part, batch_axes) for part in parts]
 
 
 def _head(n_units: int, init_range: float | None) -> Layer:
     if init_range is None:
-        return Dense(n_units, name="head")
-    return Dense(n_units, RandomUniformInitializer(init_range), name="head")
+        return tl.Dense(n_units, name="head")
+    return tl.Dense(n_units, tl.RandomUniformInitializer(init_range), name="head")

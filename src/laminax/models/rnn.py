@@ -2,23 +2,9 @@
 
 from collections.abc import Callable
 
+from laminax import layers as tl
 from laminax.config import configurable
-from laminax.layers import (
-    AttentionQKV,
-    Cache,
-    Dense,
-    Dropout,
-    Embedding,
-    Layer,
-    LogSoftmax,
-    PaddingMask,
-    Parallel,
-    Residual,
-    Select,
-    Serial,
-    ShiftRight,
-)
-from laminax.layers.recurrent import GRU, LSTM, LSTMCell, Recurrent
+from laminax.layers import Layer, Serial
 
 __all__ = ["GRULM", "RNNLM", "LSTMSeq2SeqAttn"]
 
@@ -28,7 +14,7 @@ def RNNLM(
     vocab_size: int,
     d_model: int = 512,
     n_layers: int = 2,
-    rnn_cell: Callable[..., Layer] = LSTMCell,
+    rnn_cell: Callable[..., Layer] = tl.LSTMCell,
     rnn_cell_d_state_multiplier: int = 2,
     dropout: float = 0.1,
     mode: str = "train",
@@ -46,14 +32,14 @@ def RNNLM(
     def recurrent(index: int) -> Layer:
         cell = rnn_cell(n_units=d_model)
         d_state = getattr(cell, "d_state", d_model * rnn_cell_d_state_multiplier)
-        return Recurrent(cell, d_state, mode=mode, name=f"layer_{index}")
+        return tl.Recurrent(cell, d_state, mode=mode, name=f"layer_{index}")
 
     return Serial(
-        ShiftRight(mode=mode),
-        Embedding(vocab_size, d_model, name="embedding"),
-        Dropout(dropout, mode=mode),
+        tl.ShiftRight(mode=mode),
+        tl.Embedding(vocab_size, d_model, name="embedding"),
+        tl.Dropout(dropout, mode=mode),
         [recurrent(index) for index in range(n_layers)],
-        Dense(vocab_size, name="logits"),
+        tl.Dense(vocab_size, name="logits"),
     )
 
 
@@ -66,10 +52,10 @@ def GRULM(vocab_size: int = 256, d_model: int = 512, n_layers: int = 1, mode: st
     ShapeDtype((2, 9, 256), float32)
     """
     return Serial(
-        ShiftRight(mode=mode),
-        Embedding(vocab_size, d_model, name="embedding"),
-        [GRU(d_model, mode, name=f"layer_{index}") for index in range(n_layers)],
-        Dense(vocab_size, name="logits"),
+        tl.ShiftRight(mode=mode),
+        tl.Embedding(vocab_size, d_model, name="embedding"),
+        [tl.GRU(d_model, mode, name=f"layer_{index}") for index in range(n_layers)],
+        tl.Dense(vocab_size, name="logits"),
     )
 
 
@@ -95,20 +81,20 @@ def LSTMSeq2SeqAttn(
     """
 
     def lstms(n_layers: int) -> list[Layer]:
-        return [LSTM(d_model, mode, name=f"layer_{index}") for index in range(n_layers)]
+        return [tl.LSTM(d_model, mode, name=f"layer_{index}") for index in range(n_layers)]
 
     def reader(vocab_size: int, n_layers: int, name: str) -> Layer:
-        return Serial(Embedding(vocab_size, d_model, name="embedding"), lstms(n_layers), name=name)
+        return Serial(tl.Embedding(vocab_size, d_model, name="embedding"), lstms(n_layers), name=name)
 
-    encoder = Cache(reader(input_vocab_size, n_encoder_layers, "encoder"), mode=mode)
-    pre_decoder = [ShiftRight(mode=mode), reader(target_vocab_size, 1, "pre_decoder")]
+    encoder = tl.Cache(reader(input_vocab_size, n_encoder_layers, "encoder"), mode=mode)
+    pre_decoder = [tl.ShiftRight(mode=mode), reader(target_vocab_size, 1, "pre_decoder")]
     return Serial(
-        Select([0, 1, 0, 1]),  # source, target, source, target
-        Parallel(encoder, pre_decoder, PaddingMask()),  # encoded, queries, mask, target
-        Select([1, 0, 0]),  # queries, encoded, encoded, mask, target
-        Residual(AttentionQKV(d_model, n_attention_heads, attention_dropout, mode, name="attention")),
-        Select([0], n_in=2),  # vectors, target
+        tl.Select([0, 1, 0, 1]),  # source, target, source, target
+        tl.Parallel(encoder, pre_decoder, tl.PaddingMask()),  # encoded, queries, mask, target
+        tl.Select([1, 0, 0]),  # queries, encoded, encoded, mask, target
+        tl.Residual(tl.AttentionQKV(d_model, n_attention_heads, attention_dropout, mode, name="attention")),
+        tl.Select([0], n_in=2),  # vectors, target
         Serial(lstms(n_decoder_layers), name="decoder"),
-        Dense(target_vocab_size, name="logits"),
-        LogSoftmax(),
+        tl.Dense(target_vocab_size, name="logits"),
+        tl.LogSoftmax(),
     )

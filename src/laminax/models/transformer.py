@@ -3,42 +3,18 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from laminax import layers as tl
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.layers import (
-    Attention,
-    Branch,
-    Cache,
-    CausalAttention,
-    Dense,
-    DotProductAttention,
-    Dropout,
-    Embedding,
-    FeedForward,
-    Fn,
-    Layer,
-    LayerNorm,
-    Mean,
-    MergeHeads,
-    PaddingMask,
-    Parallel,
-    PositionalEncoding,
-    Relu,
-    Remat,
-    Residual,
-    Select,
-    Serial,
-    ShiftRight,
-    SplitIntoHeads,
-    Unembedding,
-)
+from laminax.layers import Layer, Serial
+from laminax.layers.base.node import POSITIONWISE, Traits
 from laminax.layers.core.linear import JoinedDense
 
 __all__ = ["Transformer", "TransformerDecoder", "TransformerEncoder", "TransformerLM"]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts:
+class _BlockBuilder:
     """Builds the parts of a Transformer from the settings that they all share."""
 
     d_model: int
@@ -51,20 +27,22 @@ class _Parts:
     ff_activation: Callable[[], Layer]
 
     def drop(self) -> Layer:
-        return Dropout(self.dropout, self.dropout_shared_axes, self.mode)
+        return tl.Dropout(self.dropout, self.dropout_shared_axes, self.mode)
 
     def positions(self) -> list[Layer]:
-        return [self.drop(), PositionalEncoding(self.max_len, mode=self.mode, name="positions")]
+        return [self.drop(), tl.PositionalEncoding(self.max_len, mode=self.mode, name="positions")]
 
     def residual(self, layer: Layer) -> Layer:
-        return Residual(LayerNorm(name=f"{layer.name}_norm"), layer, self.drop())
+        return tl.Residual(tl.LayerNorm(name=f"{layer.name}_norm"), layer, self.drop())
 
     def attention(self) -> Layer:
-        return self.residual(Attention(self.d_model, self.n_heads, self.dropout, self.mode, name="attention"))
+        return self.residual(
+            tl.Attention(self.d_model, self.n_heads, self.dropout, self.mode, name="attention")
+        )
 
     def causal_attention(self) -> Layer:
         return self.residual(
-            CausalAttention(
+            tl.CausalAttention(
                 self.d_model, self.n_heads, self.dropout, self.max_len, mode=self.mode, name="attention"
             )
         )
@@ -72,17 +50,19 @@ class _Parts:
     def cross_attention(self) -> Layer:
         """Vectors, mask, memory to the same. In decoding, the memory's keys and values are projected once."""
 
-        def dense(name: str) -> Dense:
-            return Dense(self.d_model, name=name)
+        def dense(name: str) -> tl.Dense:
+            return tl.Dense(self.d_model, name=name)
 
-        heads = SplitIntoHeads(self.n_heads, merged_batch_and_head=False)
-        keys_and_values = Serial(JoinedDense(dense("key"), dense("value")), Parallel(heads, heads))
+        heads = tl.SplitIntoHeads(self.n_heads, merged_batch_and_head=False)
+        keys_and_values = Serial(JoinedDense(dense("key"), dense("value")), tl.Parallel(heads, heads))
+        attend = tl.DotProductAttention(self.dropout, self.mode)
+        attend.traits = Traits("cached")  # Each query reads only the source.
         return self.residual(
             Serial(
-                Select([0, 2, 1, 1, 2]),  # vectors, memory, mask, mask, memory
-                Parallel([dense("query"), heads], Cache(keys_and_values, mode=self.mode)),
-                DotProductAttention(self.dropout, self.mode),  # heads, mask, memory
-                MergeHeads(self.n_heads, merged_batch_and_head=False),
+                tl.Select([0, 2, 1, 1, 2]),  # vectors, memory, mask, mask, memory
+                tl.Parallel([dense("query"), heads], tl.Cache(keys_and_values, mode=self.mode)),
+                attend,  # heads, mask, memory
+                tl.MergeHeads(self.n_heads, merged_batch_and_head=False),
                 dense("output"),
                 name="cross_attention",
             )
@@ -90,7 +70,7 @@ class _Parts:
 
     def feed_forward(self) -> Layer:
         return self.residual(
-            FeedForward(
+            tl.FeedForward(
                 self.d_model,
                 self.d_ff,
                 activation=self.ff_activation,
@@ -111,9 +91,9 @@ class _Parts:
     def encoder(self, embedding: Layer, n_layers: int) -> list[Layer]:
         """Tokens to vectors, mask."""
         return [
-            Branch([embedding, self.positions()], PaddingMask()),
+            tl.Branch([embedding, self.positions()], tl.PaddingMask()),
             *self.blocks(n_layers, self.attention),
-            LayerNorm(name="norm"),
+            tl.LayerNorm(name="norm"),
         ]
 
 
@@ -128,7 +108,7 @@ def TransformerLM(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
-    ff_activation: Callable[[], Layer] = Relu,
+    ff_activation: Callable[[], Layer] = tl.Relu,
     *,
     tie_embeddings: bool = False,
     remat: bool = False,
@@ -141,15 +121,15 @@ def TransformerLM(
 
     `remat` recomputes each block in the backward pass, which trades time for memory.
     """
-    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
-    embedding = Embedding(vocab_size, d_model, name="embedding")
+    parts = _BlockBuilder(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    embedding = tl.Embedding(vocab_size, d_model, name="embedding")
     return Serial(
-        ShiftRight(mode=mode),
+        tl.ShiftRight(mode=mode),
         embedding,
         parts.positions(),
-        [Remat(block) if remat else block for block in parts.blocks(n_layers, parts.causal_attention)],
-        LayerNorm(name="norm"),
-        Unembedding(embedding, name="logits") if tie_embeddings else Dense(vocab_size, name="logits"),
+        [tl.Remat(block) if remat else block for block in parts.blocks(n_layers, parts.causal_attention)],
+        tl.LayerNorm(name="norm"),
+        tl.Unembedding(embedding, name="logits") if tie_embeddings else tl.Dense(vocab_size, name="logits"),
     )
 
 
@@ -164,7 +144,7 @@ def TransformerDecoder(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
-    ff_activation: Callable[[], Layer] = Relu,
+    ff_activation: Callable[[], Layer] = tl.Relu,
 ) -> Serial:
     """Tokens `[batch, length]` to vectors `[batch, length, d_model]`, each from the tokens up to its own.
 
@@ -174,14 +154,14 @@ def TransformerDecoder(
 
     With no `vocab_size` it takes vectors of any width.
     """
-    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    parts = _BlockBuilder(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
     return Serial(
-        Dense(d_model, name="input")
+        tl.Dense(d_model, name="input")
         if vocab_size is None
-        else Embedding(vocab_size, d_model, name="embedding"),
+        else tl.Embedding(vocab_size, d_model, name="embedding"),
         parts.positions(),
         parts.blocks(n_layers, parts.causal_attention),
-        LayerNorm(name="norm"),
+        tl.LayerNorm(name="norm"),
     )
 
 
@@ -197,7 +177,7 @@ def TransformerEncoder(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
-    ff_activation: Callable[[], Layer] = Relu,
+    ff_activation: Callable[[], Layer] = tl.Relu,
 ) -> Serial:
     """Tokens `[batch, length]` to logits `[batch, n_classes]`.
 
@@ -207,12 +187,12 @@ def TransformerEncoder(
 
     No position attends to padding (id 0), but the mean over positions includes it, as in Trax.
     """
-    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    parts = _BlockBuilder(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
     return Serial(
-        parts.encoder(Embedding(vocab_size, d_model, name="embedding"), n_layers),  # vectors, mask
-        Select([0], n_in=2),
-        Mean(axis=1),
-        Dense(n_classes, name="logits"),
+        parts.encoder(tl.Embedding(vocab_size, d_model, name="embedding"), n_layers),  # vectors, mask
+        tl.Select([0], n_in=2),
+        tl.Mean(axis=1),
+        tl.Dense(n_classes, name="logits"),
     )
 
 
@@ -229,7 +209,7 @@ def Transformer(
     dropout: float = 0.1,
     dropout_shared_axes: Sequence[int] | None = None,
     mode: str = "train",
-    ff_activation: Callable[[], Layer] = Relu,
+    ff_activation: Callable[[], Layer] = tl.Relu,
     *,
     tie_embeddings: bool = False,
     scale_embeddings: bool = False,
@@ -246,24 +226,28 @@ def Transformer(
     target's embedding, and `scale_embeddings` multiplies what is looked up by `sqrt(d_model)`: the paper
     does both. Id 0 pads the source.
     """
-    parts = _Parts(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
-    source = Embedding(input_vocab_size, d_model, name="embedding")
-    target = source if output_vocab_size is None else Embedding(output_vocab_size, d_model, name="embedding")
-    scale = Fn("Scale", lambda x: x * d_model**0.5) if scale_embeddings else None
+    parts = _BlockBuilder(d_model, d_ff, n_heads, max_len, dropout, dropout_shared_axes, mode, ff_activation)
+    source = tl.Embedding(input_vocab_size, d_model, name="embedding")
+    target = (
+        source if output_vocab_size is None else tl.Embedding(output_vocab_size, d_model, name="embedding")
+    )
+    scale = tl.Fn("Scale", lambda x: x * d_model**0.5, traits=POSITIONWISE) if scale_embeddings else None
     encoder = Serial(parts.encoder(Serial(source, scale), n_encoder_layers), name="encoder")
     decoder = Serial(
-        ShiftRight(mode=mode),
+        tl.ShiftRight(mode=mode),
         target,
         scale,
         parts.positions(),
         parts.blocks(n_decoder_layers, parts.causal_attention, parts.cross_attention),
-        LayerNorm(name="norm"),
+        tl.LayerNorm(name="norm"),
         name="decoder",
     )
     return Serial(
-        Cache(encoder, mode=mode),  # memory, mask, target
-        Select([2, 1, 0, 2]),  # target, mask, memory, target
+        tl.Cache(encoder, mode=mode),  # memory, mask, target
+        tl.Select([2, 1, 0, 2]),  # target, mask, memory, target
         decoder,  # vectors, mask, memory, target
-        Select([0], n_in=3),  # vectors, target
-        Unembedding(target, name="logits") if tie_embeddings else Dense(target.vocab_size, name="logits"),
+        tl.Select([0], n_in=3),  # vectors, target
+        tl.Unembedding(target, name="logits")
+        if tie_embeddings
+        else tl.Dense(target.vocab_size, name="logits"),
     )

@@ -257,3 +257,13 @@ def _gradients_of(weights: ByPath, grad_tree: Tree) -> ByPath:
             found = f"one of shape {jnp.shape(grads[path])}" if path in grads else "none"
             raise TrainingError(f"The weight {path} needs a gradient of shape {weight.shape}, got {found}.")
     return {path: jnp.asarray(grads[path], weight.dtype) for path, weight in weights.items()}
+
+
+def average(old: Array, new: Array, decay: Array) -> Array:
+    """One step of an exponential moving average."""
+    return decay * old + (1 - decay) * new
+
+
+def decayed(weights: Array, opt_params: Params) -> Array:
+    """The weights after a decay that follows the learning rate."""
+    return (1 - opt_params["learning_rate"] * opt_params["weight_decay"]) * weights

@@ -1,4 +1,4 @@
-"""Gradient descent: plain, with momentum, and with noise."""
+"""Optimizers that follow the gradient, its momentum, or the sign of that."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,18 @@ import jax.numpy as jnp
 from laminax import trees
 from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
-from laminax.optimizers.base import Array, ByPath, Multipliers, Optimizer, Params, Patterns, Slots, Step
+from laminax.optimizers.base import (
+    Array,
+    ByPath,
+    Multipliers,
+    Optimizer,
+    Params,
+    Patterns,
+    Slots,
+    Step,
+    average,
+    decayed,
+)
 
 
 @configurable
@@ -135,3 +146,49 @@ class SGLD(Optimizer):
 
     def _init_all(self, weights: ByPath) -> ByPath:
         return trees.key_per_leaf(jax.random.PRNGKey(self.seed), super()._init_all(weights))
+
+
+@configurable
+class Lion(Optimizer):
+    """Steps by the sign of the momentum (Chen et al., 2023).
+
+        w -= learning_rate * (sign(b1 * m + (1 - b1) * g) + weight_decay * w)
+        m = b2 * m + (1 - b2) * g
+
+    >>> Lion(weight_decay=0.5).opt_params
+    {'learning_rate': 0.0001, 'weight_decay': 0.5, 'b1': 0.9, 'b2': 0.99}
+    """
+
+    def __init__(
+        self,
+        learning_rate: float = 0.0001,
+        weight_decay: float = 0.0,
+        b1: float = 0.9,
+        b2: float = 0.99,
+        *,
+        clip_grad_norm: float | None = None,
+        frozen: Patterns = (),
+        no_decay: Patterns = (),
+        lr_multipliers: Multipliers = None,
+    ) -> None:
+        require_numbers(self, least=0, weight_decay=weight_decay)
+        require_numbers(self, least=0, below=1, b1=b1, b2=b2)
+        super().__init__(
+            learning_rate,
+            clip_grad_norm,
+            frozen=frozen,
+            no_decay=no_decay,
+            lr_multipliers=lr_multipliers,
+            weight_decay=weight_decay,
+            b1=b1,
+            b2=b2,
+        )
+
+    def init(self, weights: Array) -> Slots:
+        return jnp.zeros_like(weights)
+
+    def update(
+        self, step: Step, grads: Array, weights: Array, slots: Slots, opt_params: Params
+    ) -> tuple[Array, Slots]:
+        move = opt_params["learning_rate"] * jnp.sign(average(slots, grads, opt_params["b1"]))
+        return decayed(weights, opt_params) - move, average(slots, grads, opt_params["b2"])

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from laminax import trees
 from laminax.arguments import require_numbers
 from laminax.config import configurable
-from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step
-from laminax.optimizers.formulas import average
+from laminax.optimizers.base import Array, Multipliers, Optimizer, Params, Patterns, Slots, Step, average
 
 
 @configurable

@@ -1,14 +1,13 @@
 """Whole jobs on files: what the commands call."""
 
-from laminax.pipelines.bert.embedding import embed
-from laminax.pipelines.bert.finetuning import finetune
-from laminax.pipelines.bert.predicting import predict
-from laminax.pipelines.bert.scores import Scores
-from laminax.pipelines.converting import convert
+from laminax.pipelines import tasks
+from laminax.pipelines.converting import convert, export
+from laminax.pipelines.encoders.finetuning import finetune
+from laminax.pipelines.encoders.predicting import embed, predict
 from laminax.pipelines.evaluation import evaluate
-from laminax.pipelines.exporting import export
 from laminax.pipelines.generation import TextModel, generate
 from laminax.pipelines.plotting import plot
+from laminax.pipelines.scores import Scores
 from laminax.pipelines.translation import bleu, translate, translate_file
 
 __all__ = [
@@ -23,6 +22,7 @@ __all__ = [
     "generate",
     "plot",
     "predict",
+    "tasks",
     "translate",
     "translate_file",
 ]

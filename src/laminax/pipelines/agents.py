@@ -8,23 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from laminax import config
+from laminax import atomic
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
 from laminax.config import bindings
-from laminax.errors import ConfigError
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, import_extra
 from laminax.rl import Agent
+from laminax.runs.record import TRAIN
+from laminax.runs.run import Run
 from laminax.supervised import runs
-from laminax.supervised.trainer_lib import KEY
 
 _SHORTEST_FRAME_MS = 20  # Viewers show a quicker one for a tenth of a second.
-
-
-def is_agent(run: PathLike) -> bool:
-    """Whether a run trained an agent."""
-    with runs.configured(run):
-        return bindings.written(f"{KEY}.agent") is not None
 
 
 def evaluate(
@@ -43,7 +37,7 @@ def evaluate(
         overrides: Bindings on top of the run's, such as `make_env.options`.
         step: Another checkpoint than the newest: its step, or "best".
     """
-    runs.read(run, step)  # A folder with no checkpoint is reported as that, and not for its config.
+    checkpoint = (opened := Run.open(run)).read(step)
     frames = []
     if gif:  # No window is opened, but pygame complains if it finds no display.
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -52,12 +46,11 @@ def evaluate(
         images = import_extra("PIL.Image", "rl", "Saving a GIF")
         frames.append(images.fromarray(frame).quantize(method=images.Quantize.FASTOCTREE))
 
-    with runs.configured(run):
-        config.parse(None, overrides)
-        if not (make_agent := bindings.value(f"{KEY}.agent")):
+    with opened.configured(overrides=overrides):
+        if not (make_agent := bindings.value(f"{TRAIN}.agent")):
             raise ConfigError(f"{run} did not train an agent, so it has no episodes to play.")
         agent: Agent = make_agent(progress=False)
-        runs.load(run, agent.model, step=step)
+        runs.load_checkpoint(opened, checkpoint, agent.model)
         values = agent.evaluate(n_episodes, seed=seed, on_frame=keep if gif else None)
     if gif:
         _save_gif(frames, gif, agent.envs.frames_per_second)
@@ -68,5 +61,4 @@ def _save_gif(frames: list[Any], path: PathLike, frames_per_second: float) -> No
     film, duration = io.BytesIO(), max(1000 / frames_per_second, _SHORTEST_FRAME_MS)
     frames[0].save(film, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
     with writing(path):
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_bytes(film.getvalue())
+        atomic.write_bytes(Path(path).expanduser(), film.getvalue())

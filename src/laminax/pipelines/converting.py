@@ -1,21 +1,25 @@
-"""Turning a checkpoint of Trax's into a run folder."""
+"""Converting: a checkpoint of Trax's into a run, and a run into a model that other programs load."""
 
+import os
 from collections.abc import Sequence
 
 import jax
 
-from laminax import config
+from laminax import atomic, config
 from laminax.arguments import PathLike
-from laminax.checkpoints import Checkpoint, CheckpointStore, atomic
+from laminax.checkpoints import Checkpoint, CheckpointStore
 from laminax.checkpoints.failures import writing
-from laminax.checkpoints.locate import read_any
+from laminax.checkpoints.store import read_any
 from laminax.checkpoints.trax_files import TraxCheckpoint
-from laminax.config import bindings, record
+from laminax.config import bindings, snapshot
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer
-from laminax.layers.base import files
-from laminax.supervised import trainer_lib
-from laminax.supervised.run_folder import RunFolder
+from laminax.layers.base import loading
+from laminax.models import Pretrained, save_jax_export, save_pretrained
+from laminax.runs.folder import RunFolder
+from laminax.runs.record import TRAIN, RunRecord
+from laminax.runs.run import Run
+from laminax.supervised import runs, trainer_lib
 
 
 def convert(
@@ -39,16 +43,19 @@ def convert(
 
     with config.isolated():
         config.parse(config_name, overrides)
-        if (constructor := bindings.value(f"{trainer_lib.KEY}.model")) is None:
+        if (constructor := bindings.value(f"{TRAIN}.model")) is None:
             raise ConfigError(
                 f"{checkpoint} does not say which model it belongs to. Give a gin file with --config, or "
                 "bindings such as --set train.model=@TransformerLM --set TransformerLM.vocab_size=256."
             )
         model = trainer_lib.make_model(constructor, mode="eval")
-        files.load_checkpoint(model, saved, str(checkpoint))
-        config_text = record.text()
+        loading.load_checkpoint(model, saved, str(checkpoint))
+        config_text = snapshot.text()
 
     with writing(folder), atomic.scratch_folder(folder) as scratch:
+        RunFolder(scratch).write_text(
+            RunFolder.RECORD, RunRecord(given_in_python=snapshot.unstored(config_text)).to_json()
+        )
         RunFolder(scratch).write_text(RunFolder.CONFIG, config_text)
         store = CheckpointStore(scratch)
         store.save(_at_step_zero(model))
@@ -61,5 +68,31 @@ def convert(
 def _at_step_zero(model: Layer) -> Checkpoint:
     weights, state = jax.device_get((model.named_weights(), model.named_state()))
     no_progress: dict[str, object] = {"tasks": [], "eval_data": [], "callbacks": {}}
-    extras = {"input_signature": files.stored_signature(model._input_signature)} | no_progress
+    extras = {"input_signature": loading.stored_signature(model._input_signature)} | no_progress
     return Checkpoint(0, weights, {f"model/{path}": array for path, array in state.items()}, extras)
+
+
+FORMATS = ("huggingface", "jax")
+
+
+def export(run: PathLike, to: PathLike, *, format: str = "huggingface") -> None:
+    """Writes the best checkpoint, or the newest if the run ranks none. Nothing that exists is replaced.
+
+    "huggingface" is a folder for `transformers`, from a run that began with a pretrained model. "jax" is
+    one `jax.export` file, from any run.
+    """
+    if format not in FORMATS:
+        raise ConfigError(f'--format is one of {", ".join(FORMATS)}; got "{format}".')
+    if format == "jax" and os.path.lexists(os.path.expanduser(to)):
+        raise CheckpointError(f"{to} exists. Choose a new name for the file, or remove it.")
+    checkpoint = (opened := Run.open(run)).read(opened.best_step())
+    model = runs.load_checkpoint(opened, checkpoint)
+    if format == "jax":
+        signature = None if isinstance(model, Pretrained) else loading.signature_in(checkpoint)
+        save_jax_export(model, to, signature)
+    elif isinstance(model, Pretrained):
+        save_pretrained(model, opened.tokenizer(model.family.name), to)
+    else:
+        raise CheckpointError(
+            f"{run} began with no pretrained model, so transformers has no class for it. Use --format jax."
+        )

@@ -8,20 +8,17 @@ from typing import Any
 from laminax import config
 from laminax.arguments import PathLike
 from laminax.config import bindings
-from laminax.data import Tokenizer, parallel_text_inputs
 from laminax.errors import ConfigError, DataError
-from laminax.models.pretrained.remembering import recalling
+from laminax.layers import WeightedCategoryCrossEntropy
 from laminax.pipelines import agents, training, translation
-from laminax.pipelines.opening import best_step
+from laminax.pipelines.encoders.batches import labelled_inputs
+from laminax.pipelines.generation import TextModel
+from laminax.pipelines.tasks.base import get_task
+from laminax.runs.folder import absolute
+from laminax.runs.record import TRAIN, FineTuning, bound_data_paths
+from laminax.runs.run import Run
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.evaluation import Evaluator
-from laminax.supervised.run_folder import RunFolder
-from laminax.supervised.trainer_lib import KEY
-
-_PARALLEL_TEXT = "laminax.data.parallel_text_inputs"
-_FINITE = (_PARALLEL_TEXT, "laminax.data.text_inputs", "laminax.data.idx_inputs")
-
-logger = logging.getLogger("laminax")
 
 
 def evaluate(
@@ -44,42 +41,69 @@ def evaluate(
         n_episodes, gif: For an agent: how many episodes to play, and where to save a film of the first.
     """
     data = [data] if isinstance(data, str | os.PathLike) else data
-    step = best_step(run)
-    if n_episodes is not None or gif or agents.is_agent(run):
+    opened = Run.open(run)
+    step, tuning = opened.best_step(), opened.record.fine_tuning
+    if n_episodes is not None or gif or opened.record.is_agent:
         if data or whole:
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
         return agents.evaluate(run, n_episodes, gif, overrides, step)
-    model = runs.load(run, step=step, overrides=overrides)
-    with recalling(RunFolder(run).path, models=False), runs.configured(run):
-        is_finite = bindings.referent(f"{KEY}.inputs") in _FINITE
-        if is_finite and (data or whole or not bindings.is_changed(f"{KEY}.eval_steps")):
-            config.bind(f"{KEY}.eval_steps", None)
+    model = runs.load_checkpoint(opened, opened.read(step), overrides=overrides)
+    with opened.recalling_imports(models=False), opened.configured():
+        steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
         config.parse(None, overrides)
-        training.bind_data("path", data)
-        _require_data_files()
-        if whole:
-            config.bind(training.argument_of_inputs("evaluate_whole", "--whole"), True)
-        if bindings.referent(f"{KEY}.inputs") == _PARALLEL_TEXT:
-            training.bind_data("eval_path", data)
-            # A vocabulary learnt afresh would have other ids.
-            inputs: Any = parallel_text_inputs(tokenizer=Tokenizer.from_folder(RunFolder(run).path))
-            bleu = {"bleu": translation.bleu(run, bindings.value(f"{_PARALLEL_TEXT}.eval_path"), step=step)}
+        if tuning and not whole:
+            inputs, loss, metrics = _of_fine_tuning(opened, tuning, data)
         else:
-            inputs, bleu = training.configured_inputs(), {}
-        loss, metrics, n_batches = (
-            bindings.value(f"{KEY}.{it}") for it in ("loss_fn", "metrics", "eval_steps")
-        )
+            inputs, loss, metrics = _inputs(opened, data, whole), WeightedCategoryCrossEntropy, None
+        n_batches = bindings.value(f"{TRAIN}.eval_steps")
+        is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in bindings.OVERRIDES)
+        if (
+            getattr(inputs, "has_finite_eval", False)
+            and not is_overridden
+            and (data or whole or not steps_were_set)
+        ):
+            n_batches = None
         if n_batches:
-            logger.info("Scoring %s batches. For a whole pass, set train.eval_steps=None.", n_batches)
-        loss = trainer_lib.made(loss or trainer_lib.WeightedCategoryCrossEntropy)
-        task = trainer_lib.make_eval_task(inputs, loss, metrics, n_batches)
-        return (
-            Evaluator(model, task, precision=bindings.value("laminax.supervised.training.Loop.precision"))()
-            | bleu
-        )
+            logging.getLogger("laminax").info(
+                "Scoring %s batches. For a whole pass, set train.eval_steps=None.", n_batches
+            )
+        loss, metrics = bindings.value(f"{TRAIN}.loss_fn", loss), bindings.value(f"{TRAIN}.metrics", metrics)
+        task = trainer_lib.make_eval_task(inputs, trainer_lib.instantiate(loss), metrics, n_batches)
+        values = Evaluator(
+            model, task, precision=bindings.value("laminax.supervised.training.Loop.precision")
+        )()
+    if pairs := getattr(inputs, "eval_pairs", None):
+        values["bleu"] = translation.score_pairs(TextModel.open(run, step=step), pairs)
+    return values
 
 
-def _require_data_files() -> None:
-    for path in training.data_paths():
+def _inputs(run: Run, data: Sequence[PathLike], whole: bool) -> Any:
+    training.bind_data("path", data)
+    if training.inputs_take("eval_path"):
+        training.bind_data("eval_path", data)
+    for path in bound_data_paths() if run.record.data_paths else ():
         if not os.path.exists(os.path.expanduser(path)):
             raise DataError(f"{path} does not exist. If the run's data has moved, give it with --data.")
+    if whole:
+        config.bind(training.argument_of_inputs("evaluate_whole", "--whole"), True)
+    tokenizer = run.tokenizer()  # A vocabulary that was learnt afresh would have other ids.
+    return training.configured_inputs(**{"tokenizer": tokenizer} if tokenizer else {})
+
+
+def _of_fine_tuning(run: Run, tuning: FineTuning, data: Sequence[PathLike]) -> tuple[Any, Any, Any]:
+    """The inputs, the loss and the metrics."""
+    if len(data) > 1:
+        raise ConfigError(f"A fine-tuned run is evaluated on one file, got {len(data)}.")
+    recorded = {
+        name: getattr(tuning, name) for name in ("train_path", "text", "text_pair", "label", "labels")
+    }
+    recorded |= {"batch_size": tuning.batch_size, "held_out": tuning.held_out, "seed": tuning.seed}
+    make_inputs = bindings.with_defaults(
+        labelled_inputs, **recorded, task=tuning.description.task, path=tuning.eval_path
+    )
+    given = {"path": absolute(data[0])} if data else {}
+    inputs, task = (
+        make_inputs(tokenizer=run.tokenizer(tuning.description.family), **given),
+        get_task(tuning.description.task),
+    )
+    return inputs, task.loss(tuning.statistics), task.metrics(tuning.description.labels)

@@ -5,20 +5,20 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any, Self
 
 from laminax.arguments import PathLike, require_counts
-from laminax.data import ByteTokenizer, Tokenizer
+from laminax.data import ByteTokenizer
 from laminax.data.tokenizer import FILE_NAME
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.layers import Fn, Layer, Serial
-from laminax.layers.base import files
+from laminax.layers.base import loading
+from laminax.layers.base.node import POSITIONWISE
 from laminax.models import from_pretrained
-from laminax.pipelines.opening import best_step, is_run
+from laminax.runs.run import Run
 from laminax.supervised import runs
 from laminax.supervised.decoding import autoregressive_sample_stream
-from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.decoding.traits import ModelTraits
 
 logger = logging.getLogger("laminax")
 
@@ -36,28 +36,28 @@ class TextModel:
     @classmethod
     def open(cls, run_or_model: PathLike, *, step: int | str | None = None) -> Self:
         """Loads a run, at `step` or else its best or newest checkpoint, or a pretrained model."""
-        name, folder = os.fspath(run_or_model), Path(run_or_model).expanduser()
-        if step is not None or is_run(folder):
-            return cls._from_run(name, folder, step)
+        name = os.fspath(run_or_model)
+        if step is not None or Run.is_at(name):
+            return cls._from_run(Run.open(name), step)
         try:
             model, tokenizer = from_pretrained(name)
         except CheckpointError as error:
             raise CheckpointError(
                 f'"{name}" is not a run folder, and did not load as a model. {error}'
             ) from error
-        if not hasattr(tokenizer, "eos_id"):
+        if model.family.is_encoder:
             raise ConfigError(f"{name} is a {model.description.family} model, which does not generate text.")
-        return cls(name, _within(model, tokenizer), tokenizer, tokenizer.eos_id)
+        return cls(name, _without_spare_ids(model, tokenizer), tokenizer, tokenizer.eos_id)
 
     @classmethod
-    def _from_run(cls, name: str, folder: Path, step: int | str | None) -> Self:
-        step = best_step(folder) if step is None else step
-        model, signature = runs.load(folder, step=step), files.signature_in(runs.read(folder, step))
+    def _from_run(cls, run: Run, step: int | str | None) -> Self:
+        name, checkpoint = run.name, run.read(run.best_step() if step is None else step)
+        model, signature = runs.load_checkpoint(run, checkpoint), loading.signature_in(checkpoint)
         tokens = signature[-1] if isinstance(signature, tuple | list) else signature
         if model.n_in > 2 or len(getattr(tokens, "shape", ())) != 2 or tokens.dtype.kind not in "iu":
             raise ConfigError(f"{name} was not trained to predict tokens, so it does not generate text.")
-        tokenizer = Tokenizer.from_folder(folder) if (folder / FILE_NAME).exists() else ByteTokenizer()
-        n_ids = Traits.of(model).target_vocab_size
+        tokenizer = run.tokenizer() or ByteTokenizer()
+        n_ids = ModelTraits.of(model).target_vocab_size
         if isinstance(tokenizer, ByteTokenizer) and 512 < n_ids < 2**31:  # Some spare ids are usual.
             raise ConfigError(
                 f"{name} has {n_ids:,} token ids, so it does not read bytes, and it has no {FILE_NAME}. "
@@ -65,7 +65,11 @@ class TextModel:
             )
         # A model that starts each text with an id of its own, as GPT-2 does, ends texts with it too.
         return cls(
-            name, _within(model, tokenizer), tokenizer, Traits.of(model).start_id or None, tokens.shape[1]
+            name,
+            _without_spare_ids(model, tokenizer),
+            tokenizer,
+            ModelTraits.of(model).start_id or None,
+            tokens.shape[1],
         )
 
     @property
@@ -119,19 +123,19 @@ def generate(
     drawn = itertools.takewhile(lambda id_: id_ != writer.eos_id, (int(step[0]) for step in steps))
     # The prompt is decoded too, since a token's spacing can depend on the one before it.
     pieces = writer.tokenizer.decode_stream(itertools.chain(ids, drawn))
-    return _after(len(writer.tokenizer.decode(ids)), pieces)
+    return _skipping(len(writer.tokenizer.decode(ids)), pieces)
 
 
-def _after(n_characters: int, pieces: Iterable[str]) -> Iterator[str]:
+def _skipping(n_characters: int, pieces: Iterable[str]) -> Iterator[str]:
     for piece in pieces:
         if rest := piece[n_characters:]:
             yield rest
         n_characters = max(n_characters - len(piece), 0)
 
 
-def _within(model: Layer, tokenizer: Any) -> Layer:
+def _without_spare_ids(model: Layer, tokenizer: Any) -> Layer:
     """The model, without the logits of any spare ids for which the tokenizer has no text."""
     n_ids = tokenizer.vocab_size
-    if Traits.of(model).target_vocab_size <= n_ids:
+    if ModelTraits.of(model).target_vocab_size <= n_ids:
         return model
-    return Serial(model, Fn("KnownIds", lambda logits: logits[..., :n_ids]))
+    return Serial(model, Fn("KnownIds", lambda logits: logits[..., :n_ids], traits=POSITIONWISE))

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
-from laminax.errors import ConfigError, DataError, did_you_mean
-from laminax.extras import import_extra
-from laminax.supervised.run_folder import RunFolder
+from laminax.errors import ConfigError, DataError, did_you_mean, import_extra
+from laminax.runs.folder import RunFolder
 
 _STYLES = {"train": {"linestyle": "--", "alpha": 0.6}, "eval": {"marker": "o", "markersize": 3}}
 

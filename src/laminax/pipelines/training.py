@@ -1,24 +1,21 @@
-"""Training and checking from a gin config."""
+"""Reading a gin config as the commands do, and checking it without training."""
 
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from laminax import config, shapes
 from laminax.arguments import PathLike, require_counts
-from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, parsing
+from laminax.data import Inputs, batcher
 from laminax.errors import ConfigError
-from laminax.layers.base import files
+from laminax.layers import WeightedCategoryCrossEntropy
+from laminax.layers.base import loading
 from laminax.layers.base.summary import Summary
-from laminax.models.pretrained import remembering
-from laminax.pipelines import paths
-from laminax.supervised import hosts, runs, trainer_lib
+from laminax.runs.folder import absolute
+from laminax.runs.record import TRAIN
+from laminax.supervised import trainer_lib
 from laminax.supervised.feeds import Feed
 from laminax.supervised.objective import Objective
-from laminax.supervised.run_folder import RunFolder
-from laminax.supervised.trainer_lib import KEY
 
 
 def configure(
@@ -37,21 +34,13 @@ def configure(
 
 def bind_data(argument: str, data: Sequence[PathLike]) -> None:
     if data:
-        names = [paths.absolute(path) for path in data]
+        names = [absolute(path) for path in data]
         config.bind(argument_of_inputs(argument, "--data"), names[0] if len(names) == 1 else names)
 
 
-def data_paths() -> list[PathLike]:
-    """The files that `--data` has bound, or would replace."""
-    inputs = bindings.referent(f"{KEY}.inputs") or ""
-    bound = bindings.written(f"{inputs}.path") if inputs.startswith("laminax.data.") else None
-    listed = bound if isinstance(bound, list | tuple) else [bound]
-    return [path for path in listed if isinstance(path, str | os.PathLike)]
-
-
 def argument_of_inputs(argument: str, flag: str) -> str:
-    inputs = bindings.referent(f"{KEY}.inputs")
-    if inputs is None or argument not in parsing.arguments_of(inputs.rpartition("/")[2]):
+    inputs = bindings.referent(f"{TRAIN}.inputs")
+    if not inputs_take(argument):
         found = (
             "this config has none" if inputs is None else f"{inputs.rpartition('.')[2]} has no such argument"
         )
@@ -59,64 +48,34 @@ def argument_of_inputs(argument: str, flag: str) -> str:
     return f"{inputs}.{argument}"
 
 
-def train(
-    output_dir: PathLike,
-    coordinator: str | None = None,
-    num_processes: int | None = None,
-    process_id: int | None = None,
-) -> Any:
-    """Trains as configured; with a `coordinator`, as one process of several."""
-    if coordinator is not None and num_processes is not None and process_id is not None:
-        hosts.join(coordinator, num_processes, process_id)
-    elif (coordinator, num_processes, process_id) != (None, None, None):
-        raise ConfigError("--coordinator, --num-processes and --process-id go together.")
-    _require_data_again(RunFolder(output_dir))
-    with _resuming(RunFolder(output_dir)):
-        return trainer_lib.train(output_dir)
-
-
-def _require_data_again(run: RunFolder) -> None:
-    """With `--data` forgotten, a run would go on with the built-in text."""
-    inputs = bindings.referent(f"{KEY}.inputs")
-    if inputs != "laminax.data.text_inputs" or bindings.is_bound(f"{inputs}.path"):
-        return
-    if run.read_text(run.CONFIG) and CheckpointStore(run.path).steps():
-        with runs.configured(run.path):
-            if earlier := data_paths():
-                raise ConfigError(f"{run.path} was trained on {earlier[0]}. Give --data again to resume it.")
-
-
-@contextlib.contextmanager
-def _resuming(run: RunFolder) -> Iterator[None]:
-    """Lets a run that has a checkpoint go on without the pretrained model that it began with."""
-    text = run.read_text(run.CONFIG) or ""
-    keys = [key for key in (remembering.MODELS_KEY, remembering.TOKENIZERS_KEY) if key in text]
-    if not (keys and CheckpointStore(run.path).steps()):
-        yield
-        return
-    with runs.configured(run.path):
-        notes = {key: bindings.value(key) for key in keys}
-    for key, noted in notes.items():
-        config.bind(key, noted)
-    # A user's own model function may come with others, such as a teacher, that no checkpoint would fill.
-    is_ours = bindings.referent(f"{KEY}.model") in ("laminax.models.BERT", "laminax.models.GPT2")
-    with remembering.recalling(run.path, models=is_ours):
-        yield
-
-
 def check() -> Summary:
     """The configured model's layers, once they and the loss fit its first batch. No weights are allocated."""
-    require_counts("train", steps=bindings.value(f"{KEY}.steps", 0), least=0)
-    if agent := bindings.value(f"{KEY}.agent"):
+    require_counts("train", steps=bindings.value(f"{TRAIN}.steps", 0), least=0)
+    if agent := bindings.value(f"{TRAIN}.agent"):
         model = agent(progress=False).model
         return model.summary(model._input_signature)
-    model = trainer_lib.make_model(bindings.value(f"{KEY}.model"))
+    model = trainer_lib.make_model(bindings.value(f"{TRAIN}.model"))
     batch = Feed(configured_inputs().train_stream(1), "training").peek()
-    summary = model.summary(shapes.signature(files.model_inputs(model, batch)))
-    loss = trainer_lib.made(bindings.value(f"{KEY}.loss_fn", trainer_lib.WeightedCategoryCrossEntropy))
-    Objective(model, [loss]).rehearse(batch)
+    summary = model.summary(shapes.signature(loading.model_inputs(model, batch)))
+    loss = trainer_lib.instantiate(bindings.value(f"{TRAIN}.loss_fn", WeightedCategoryCrossEntropy))
+    Objective(model, [loss]).dry_run(batch)
     return summary
 
 
-def configured_inputs() -> Any:
-    return trainer_lib.make_inputs(bindings.value(f"{KEY}.inputs", trainer_lib.batcher))
+def inputs_take(argument: str) -> bool:
+    inputs = bindings.referent(f"{TRAIN}.inputs")
+    return inputs is not None and argument in parsing.arguments_of(inputs)
+
+
+def configured_inputs(**defaults: Any) -> Inputs:
+    """`train.inputs`. Of the `defaults`, it is given those that it takes and that nothing binds."""
+    name, function = bindings.referent(f"{TRAIN}.inputs"), bindings.function_of(f"{TRAIN}.inputs")
+    if function and (
+        taken := {
+            key: it
+            for key, it in defaults.items()
+            if inputs_take(key) and not bindings.is_changed(f"{name}.{key}")
+        }
+    ):
+        return trainer_lib.make_inputs(function(**taken))
+    return trainer_lib.make_inputs(bindings.value(f"{TRAIN}.inputs", batcher))

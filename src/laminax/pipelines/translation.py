@@ -8,18 +8,17 @@ from collections.abc import Iterator, Sequence
 
 from laminax import config
 from laminax.arguments import PathLike, require_counts
-from laminax.config import bindings
 from laminax.data import parallel_text_inputs
 from laminax.data.bpe import END_ID
 from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.text_files import open_text
-from laminax.errors import ConfigError, DataError
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, DataError, import_extra
 from laminax.pipelines.generation import TextModel
-from laminax.supervised import runs, trainer_lib
+from laminax.pipelines.training import configured_inputs
+from laminax.runs.run import Run
 from laminax.supervised.decoding import beam_search
 from laminax.supervised.decoding.prompts import rounded_up
-from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.decoding.traits import ModelTraits
 
 DEFAULT_BEAMS = 4
 _HYPOTHESES_AT_ONCE = 128
@@ -45,7 +44,7 @@ def translate(
     if isinstance(lines, str):
         raise DataError("translate takes a list of lines, got one string. Put it in a list.")
     translator = _translator(run)
-    traits = Traits.of(translator.model)
+    traits = ModelTraits.of(translator.model)
     sources = _sources(translator, lines, traits.n_source_positions)
     translations, unfinished, n_done = [""] * len(lines), [], 0
     for width, indices, n_rows in _batches(sources, max(_HYPOTHESES_AT_ONCE // n_beams, 1)):
@@ -93,10 +92,16 @@ def bleu(
     step: int | str | None = None,
 ) -> float:
     """sacreBLEU's default score, from 0 to 100, on the run's evaluation pairs or on `[source, reference]`."""
-    sacrebleu = import_extra("sacrebleu", "bleu", "BLEU")
     translator = _translator(TextModel.open(run, step=step))
-    sources, references = zip(*_pairs(run, translator, data), strict=True)
-    limit = Traits.of(translator.model).n_source_positions
+    return score_pairs(translator, _pairs(run, translator, data), n_beams)
+
+
+def score_pairs(
+    translator: TextModel, pairs: Sequence[tuple[str, str]], n_beams: int = DEFAULT_BEAMS
+) -> float:
+    sacrebleu = import_extra("sacrebleu", "bleu", "BLEU")
+    sources, references = zip(*pairs, strict=True)
+    limit = ModelTraits.of(translator.model).n_source_positions
     fitting = [line if len(translator.encode(line)) < limit else "" for line in sources]
     if n_long := sum(kept != line for kept, line in zip(fitting, sources, strict=True)):
         message = "%d sources pass the model's %d positions, and count as untranslated."
@@ -147,10 +152,8 @@ def _pairs(run: PathLike, translator: TextModel, data: Sequence[PathLike] | None
     if data is not None:
         with config.isolated():
             return parallel_text_inputs(data, data, **settings).eval_pairs
-    with runs.configured(run):
-        inputs = bindings.value(f"{trainer_lib.KEY}.inputs")
-        is_ours = (bindings.referent(f"{trainer_lib.KEY}.inputs") or "").endswith("parallel_text_inputs")
-        inputs = inputs(**settings) if is_ours and callable(inputs) else trainer_lib.made(inputs)
+    with Run.open(run).configured():
+        inputs = configured_inputs(tokenizer=translator.tokenizer)
     if not hasattr(inputs, "eval_pairs"):
         raise ConfigError(f"{run} keeps no evaluation sentences. Give a source file and a reference file.")
     return inputs.eval_pairs

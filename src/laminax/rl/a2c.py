@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.layers import Fn, Layer
-from laminax.layers.metrics.totals import like
+from laminax.layers.metrics.totals import shaped_like
 from laminax.optimizers import Adam
 from laminax.rl import actor_critic, rl_layers
-from laminax.rl.agent import Agent
+from laminax.rl.agent import Agent, Iteration
 from laminax.rl.distributions import Distribution
-from laminax.rl.learner import Figures, Turn
 from laminax.rl.rollouts import Rollout
 from laminax.supervised.state import TrainState
 from laminax.trees import Tree
@@ -40,7 +39,7 @@ def A2CJointLoss(
     def loss(dist_inputs: Any, values: Any, actions: Any, advantages: Any, returns: Any) -> jax.Array:
         advantages = rl_layers.standardized(advantages) if normalize_advantages else advantages
         log_probs = distribution.log_prob(dist_inputs, actions)
-        objective = jnp.mean(log_probs * like(advantages, log_probs, "advantages"))
+        objective = jnp.mean(log_probs * shaped_like(advantages, log_probs, "advantages"))
         bonus = rl_layers.EntropyLoss(dist_inputs, distribution, entropy_coeff)
         return rl_layers.ValueLoss(values, returns, value_loss_coeff) - objective - bonus
 
@@ -74,17 +73,16 @@ class A2C(Agent):
         require_numbers(self, least=0, most=1, gamma=gamma, lambda_=lambda_)
         self._gamma, self._lambda = gamma, lambda_
         distribution = actor_critic.distribution_for(self.envs.action_space)
-        self._build(
+        self.build(
             actor_critic.policy_and_value(distribution, body, hidden_sizes),
             distribution,
             loss_fn(distribution),
             optimizer or Adam(1e-3, weight_decay_rate=0, clip_grad_norm=0.5),
         )
 
-    def _learn(
-        self, state: TrainState, memory: Tree, rollout: Rollout, turn: Turn
-    ) -> tuple[TrainState, Tree, Figures]:
-        rows, figures = actor_critic.assessed(self._actor, state, rollout, self._gamma, self._lambda)
+    def learn(
+        self, state: TrainState, memory: Tree, rollout: Rollout, iteration: Iteration
+    ) -> tuple[TrainState, Tree]:
+        rows = actor_critic.with_advantages(self, state, rollout, self._gamma, self._lambda)
         batch = rows.observations, rows.actions, rows.advantages, rows.returns
-        state, losses = self._learner.descend(state, turn, 1, lambda *_: batch)
-        return state, memory, losses | figures
+        return self.update(state, iteration, 1, lambda *_: batch), memory

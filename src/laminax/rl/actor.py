@@ -1,4 +1,4 @@
-"""A model as a player: from observations to actions, rollouts and whole episodes."""
+"""A model as a player: from observations, put on one scale, to actions, rollouts and whole episodes."""
 
 import functools
 import logging
@@ -6,13 +6,18 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from laminax.config import configurable
 from laminax.layers import Layer
-from laminax.layers.base.by_path import Named, call_by_path
+from laminax.layers.base import side_outputs
+from laminax.layers.base.calls import Named, call_by_path
 from laminax.layers.combinators.stack import as_stack
+from laminax.layers.initializers import filled
 from laminax.rl.distributions import Distribution
 from laminax.rl.rollouts import Environments, Rollout
+from laminax.shapes import ShapeDtype
 
 Variables: TypeAlias = tuple[Named, Named]  # A model's weights and state.
 
@@ -32,24 +37,25 @@ class Actor:
 
     def __init__(self, model: Layer, distribution: Distribution) -> None:
         self._model, self.distribution = model, distribution
-        self._choose = jax.jit(self._chosen)
+        self._choose = jax.jit(self._choose_actions)
         self._compiled_rollout = jax.jit(self._rollout, static_argnums=0)
 
     def outputs(self, variables: Variables, observations: Any) -> Any:
         """The model's outputs in `eval` mode, as a tuple."""
         key: Any = np.zeros(2, np.uint32)
-        return as_stack(call_by_path(self._model, observations, *variables, key, mode="eval")[0])
+        with side_outputs.collecting():  # Only an update's added losses and logged values count.
+            return as_stack(call_by_path(self._model, observations, *variables, key, mode="eval")[0])
 
     def best_actions(self, observations: Any) -> np.ndarray:
         """The likeliest action for each row, under the weights that the model holds."""
-        return np.asarray(self._choose(self._held(), observations, 0.0))
+        return np.asarray(self._choose(self._model_variables(), observations, 0.0))
 
     def rollout(
         self, envs: Environments, position: Any, noise: Any, variables: Variables | None = None
     ) -> tuple[Any, Rollout]:
         """`envs.rollout` under this policy; by default, with the weights that the model holds."""
         rollout = self._compiled_rollout if envs.is_pure else self._rollout
-        return rollout(envs, position, noise, variables or self._held())
+        return rollout(envs, position, noise, variables or self._model_variables())
 
     def play(
         self,
@@ -58,6 +64,7 @@ class Actor:
         seed: int = 0,
         max_length: int = 10_000,
         on_frame: Callable[[np.ndarray], Any] | None = None,
+        variables: Variables | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The return and the length of one episode in each copy, taking the likeliest actions.
 
@@ -65,7 +72,11 @@ class Actor:
         """
         steps = (envs.n_envs, 1 if on_frame else _STEPS_A_CALL)
         noise = np.zeros((*steps, *self.distribution.noise_shape), np.float32)
-        position, variables, is_playing = envs.reset(seed), self._held(), np.ones(envs.n_envs, bool)
+        position, variables, is_playing = (
+            envs.reset(seed),
+            variables or self._model_variables(),
+            np.ones(envs.n_envs, bool),
+        )
         returns, lengths = np.zeros(envs.n_envs), np.zeros(envs.n_envs, int)
         while is_playing.any() and lengths.max() < max_length:
             if on_frame and is_playing[0]:
@@ -85,11 +96,44 @@ class Actor:
             )
         return returns, lengths
 
-    def _held(self) -> Variables:
+    def _model_variables(self) -> Variables:
         return self._model.named_weights(), self._model.named_state()
 
-    def _chosen(self, variables: Variables, observations: Any, noise: Any) -> jax.Array:
+    def _choose_actions(self, variables: Variables, observations: Any, noise: Any) -> jax.Array:
         return self.distribution.choose(self.outputs(variables, observations)[0], noise)
 
     def _rollout(self, envs: Environments, position: Any, noise: Any, variables: Variables) -> Any:
         return envs.rollout(position, functools.partial(self._choose, variables), noise)
+
+
+@configurable
+class RunningNorm(Layer):
+    """Standardises each feature by the mean and variance of all the rows seen so far, within `limit`.
+
+    >>> layer, x = RunningNorm(), jnp.array([[1.0], [5.0]])
+    >>> _ = layer.init(ShapeDtype((2, 1)))
+    >>> layer(x).tolist(), layer(x + 2, mode="eval").tolist()
+    ([[-1.0], [1.0]], [[0.0], [2.0]])
+
+    In `train` mode it first takes the batch into its statistics.
+    """
+
+    state_names = ("mean", "variance", "count")
+
+    def __init__(self, limit: float = 10.0, *, mode: str = "train", name: str | None = None) -> None:
+        super().__init__(name=name)
+        self._limit, self._mode = limit, mode
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        features = input_signature.shape[1:]
+        self.state = filled(features, 0), filled(features, 1), filled((), 0)
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        mean, variance, count = self.state
+        x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        if self.mode == "train":  # The moments of two samples, pooled (Chan et al. 1979).
+            share, shift = len(x) / (count + len(x)), x.mean(axis=0) - mean
+            mean = mean + share * shift
+            variance = (1 - share) * variance + share * x.var(axis=0) + share * (1 - share) * shift**2
+            self.state = mean, variance, count + len(x)
+        return jnp.clip((x - mean) / jnp.sqrt(variance + 1e-8), -self._limit, self._limit)

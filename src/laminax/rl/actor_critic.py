@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from laminax.layers import Layer, Tanh
+from laminax.layers import Layer, Tanh, log_value
 from laminax.models.mlp import MLP
 from laminax.models.rl import Policy, PolicyAndValue
-from laminax.rl.actor import Actor
 from laminax.rl.advantages import generalized_advantages
+from laminax.rl.agent import Agent
 from laminax.rl.distributions import Distribution, Gaussian, create_distribution
 from laminax.rl.rl_layers import ExplainedVariance
-from laminax.rl.rollouts import Rollout, as_rows
-from laminax.rl.spaces import is_a
+from laminax.rl.rollouts import Rollout, as_rows, is_a
 from laminax.supervised.state import TrainState
 
 
@@ -42,13 +41,13 @@ def policy_and_value(
     return PolicyAndValue(distribution, body, functools.partial(Policy, head_init_range=0.01), joint=False)
 
 
-def assessed(
-    actor: Actor, state: TrainState, rollout: Rollout, gamma: float, lambda_: float
-) -> tuple[Experience, dict[str, Any]]:
-    """The rollout as rows to learn from, and figures for the log."""
-    steps, variables, shape = as_rows(rollout), (state.weights, state.layer_state), rollout.rewards.shape
-    dist_inputs, values = actor.outputs(variables, steps.observations)
-    _, next_values = actor.outputs(variables, steps.next_observations)
+def with_advantages(
+    agent: Agent, state: TrainState, rollout: Rollout, gamma: float, lambda_: float
+) -> Experience:
+    """The rollout as rows to learn from. It logs the policy's entropy, and how well the values predict."""
+    steps, shape = as_rows(rollout), rollout.rewards.shape
+    dist_inputs, values = agent.outputs(state, steps.observations)
+    _, next_values = agent.outputs(state, steps.next_observations)
     advantages = generalized_advantages(
         rollout.rewards,
         values.reshape(shape),
@@ -58,8 +57,7 @@ def assessed(
         gamma,
         lambda_,
     ).ravel()
-    log_probs, returns = actor.distribution.log_prob(dist_inputs, steps.actions), values.ravel() + advantages
-    return Experience(steps.observations, steps.actions, log_probs, advantages, returns), {
-        "entropy": actor.distribution.entropy(dist_inputs).mean(),
-        "explained_variance": ExplainedVariance(values, returns),
-    }
+    log_probs, returns = agent.distribution.log_prob(dist_inputs, steps.actions), values.ravel() + advantages
+    log_value("entropy", agent.distribution.entropy(dist_inputs))
+    log_value("explained_variance", ExplainedVariance(values, returns))
+    return Experience(steps.observations, steps.actions, log_probs, advantages, returns)

@@ -2,11 +2,10 @@
 
 import abc
 import functools
-import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,36 +14,43 @@ import numpy as np
 from laminax import trees
 from laminax.arguments import require_counts, require_numbers
 from laminax.checkpoints import Checkpoint
-from laminax.config import bindings, configurable, registry
-from laminax.errors import ConfigError, TrainingError
+from laminax.config import configurable, registry
+from laminax.errors import CheckpointError, ConfigError, as_list
 from laminax.fastmath import random
 from laminax.layers import Layer, Serial, ToFloat
-from laminax.layers.base import files
-from laminax.layers.base.by_path import call_by_path
+from laminax.layers.base import loading, side_outputs
+from laminax.layers.base.calls import call_by_path
+from laminax.ops import policy
 from laminax.optimizers.optax_wrapper import as_optimizer
-from laminax.rl import saving
-from laminax.rl.actor import Actor
+from laminax.rl.actor import Actor, RunningNorm, Variables
 from laminax.rl.distributions import Distribution
 from laminax.rl.environments import make_env
-from laminax.rl.learner import Figures, Learner, Turn
-from laminax.rl.normalization import RunningNorm
-from laminax.rl.rollouts import Rollout, as_rows
-from laminax.rl.tally import Tally
+from laminax.rl.rollouts import EpisodeReturns, Rollout, as_rows
 from laminax.shapes import ShapeDtype
-from laminax.supervised.base_loop import BaseLoop
-from laminax.supervised.keeper import StateKeeper
-from laminax.supervised.loop import seed_everything
+from laminax.supervised.feeds import Batch
+from laminax.supervised.monitor import StepMonitor
+from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, to_host
 from laminax.supervised.state import TrainState
-from laminax.supervised.trainer_lib import made
+from laminax.supervised.step import Hyperparameters, TrainStep
+from laminax.supervised.trainer import Trainer, seed_everything
+from laminax.supervised.trainer_lib import instantiate, warn_of_unused_rate
 from laminax.trees import Tree
 
 _MOST_EVAL_COPIES = 32
 
 
+class Iteration(NamedTuple):
+    """What the host tells one round of acting and learning."""
+
+    step: Any  # How many environment steps came before it.
+    key: random.Key
+    hyperparameters: Hyperparameters
+
+
 @configurable
-class Agent(BaseLoop):
-    """What `PPO`, `A2C` and `DQN` share: a loop whose steps are the environment's.
+class Agent(Trainer):
+    """A loop whose steps are the environment's. A subclass defines `learn`, and ends with `build`.
 
     Args:
         env: What `make_env` takes as a name; None for the one that gin binds there.
@@ -54,6 +60,7 @@ class Agent(BaseLoop):
         reward_scale: A factor on the rewards that it learns from. Logged returns are never scaled.
         n_eval_episodes, max_eval_length: How many episodes an evaluation plays, and where it cuts one short.
         n_devices: By default one, or for a `JaxEnv` as many as can share the copies evenly.
+        n_microbatches, precision, ema_decay: As for `Loop`.
         **settings: `output_dir`, `eval_at`, `callbacks` and the rest of `BaseLoop`'s.
     """
 
@@ -70,6 +77,9 @@ class Agent(BaseLoop):
         max_eval_length: int = 10_000,
         n_devices: int | None = None,
         random_seed: int | None = None,
+        n_microbatches: int = 1,
+        precision: str = "float32",
+        ema_decay: float | None = None,
         **settings: Any,
     ) -> None:
         require_counts(self, n_envs=n_envs, rollout_length=rollout_length)
@@ -77,80 +87,88 @@ class Agent(BaseLoop):
         require_numbers(self, reward_scale=reward_scale)
         if jax.process_count() > 1:
             raise ConfigError(f"{type(self).__name__} trains in one process. Leave --coordinator out.")
-        self.stride, self._steps_shape = n_envs * rollout_length, (n_envs, rollout_length)
+        self.stride, self.rollout_shape = n_envs * rollout_length, (n_envs, rollout_length)
         super().__init__(**settings)
         self.envs = make_env(n_envs=n_envs) if env is None else make_env(env, n_envs)
         self._eval_envs = functools.cache(self.envs.make_more)
         self._n_eval_episodes, self._max_eval_length = n_eval_episodes, max_eval_length
         self._lr_schedule = lr_schedule_fn and lr_schedule_fn()
-        self._intake = RunningNorm(mode="eval", name="observations") if normalize_observations else ToFloat()
+        self._preprocess = (
+            RunningNorm(mode="eval", name="observations") if normalize_observations else ToFloat()
+        )
         self._reward_scale, self._seed = reward_scale, seed_everything(random_seed)
 
         usual = math.gcd(n_envs, jax.device_count()) if self.envs.is_pure else 1
         self._placement = Placement(usual if n_devices is None else n_devices)
-        self.n_devices = self._placement.n_devices
-        if n_envs % self.n_devices:
+        if n_envs % self._placement.n_devices:
             raise ConfigError(
                 f"n_devices must divide the {n_envs} copies of the environment, got {n_devices}."
             )
-        self._position, self._tally = None, Tally(n_envs)
+        self._step_settings = n_microbatches, precision, ema_decay
+        self._position, self._returns = None, EpisodeReturns(n_envs)
 
-    def _build(self, network: Layer, distribution: Distribution, loss: Layer, optimizer: Any) -> None:
-        """Readies a network whose first output is for `distribution`, then resumes from any checkpoint."""
-        self._model, self.distribution = Serial(self._intake, network), distribution
+    # What a subclass defines, and what it calls.
+
+    def build(self, network: Layer, distribution: Distribution, loss: Layer, optimizer: Any) -> None:
+        """Ends a subclass's constructor, and resumes from any checkpoint.
+
+        The network's first output holds the parameters of `distribution`. The loss gets all its outputs, then
+        the rest of a batch that starts with observations.
+        """
+        self._model, self.distribution = Serial(self._preprocess, network), distribution
         one = self.envs.observation_signature
         self._input_signature = ShapeDtype((self.envs.n_envs, *one.shape), one.dtype)
         self._model.init(self._input_signature, self._seed)
-        self.optimizer = as_optimizer(made(optimizer))
-        if self._lr_schedule and "learning_rate" not in self.optimizer.opt_params:
-            raise ConfigError("A schedule reaches an Optax transformation only through inject_hyperparams.")
-        gin_name = registry.selector_of(type(self.optimizer))
-        if self._lr_schedule and gin_name and bindings.is_changed(f"{gin_name}.learning_rate"):
-            logging.getLogger("laminax").warning(
-                "The optimizer's learning_rate has no effect, because %s.lr_schedule_fn sets the rate. "
-                "Change the schedule, or bind it to None.",
-                type(self).__name__,
-            )
-
-        self._actor = Actor(self._model, distribution)
-        self._learner = Learner(self._model, loss, self.optimizer, self._placement)
-        key = random.derive(self._seed, 1)
-        self._keeper = StateKeeper(self._model, None, [self._learner.step], self._placement, key)
-        self.memory = self._placement.put(self._initial_memory())
+        self.optimizer, self._actor = as_optimizer(instantiate(optimizer)), Actor(self._model, distribution)
+        if self._lr_schedule:
+            warn_of_unused_rate(registry.selector_of(type(self.optimizer)), type(self).__name__)
+        step = TrainStep(Objective(self._model, [loss]), self.optimizer, 0, *self._step_settings)
+        self._monitor = StepMonitor(step, self._lr_schedule, max_skipped_steps=1)
+        self._start([self._monitor], self._seed)
+        self.memory = self._placement.put(self.initial_memory())
         if self.envs.is_pure:  # Nothing is donated, so a bad rollout leaves all as it was.
             self._iterate = jax.jit(self._iterate)  # type: ignore[method-assign]
         else:
-            self._noise = jax.jit(self._noise)  # type: ignore[method-assign]
-            self._digest = jax.jit(self._digest, donate_argnums=1)  # type: ignore[method-assign]
+            self.noise = jax.jit(self.noise)  # type: ignore[method-assign]
+            self._update_from_rollout = jax.jit(self._update_from_rollout, donate_argnums=1)  # type: ignore[method-assign]
         self._resume()
 
-    # What a subclass defines. Its constructor ends with `_build`.
-
     @abc.abstractmethod
-    def _learn(
-        self, state: TrainState, memory: Tree, rollout: Rollout, turn: Turn
-    ) -> tuple[TrainState, Tree, Figures]:
-        """A pure function, whose figures include those of `Learner.descend`."""
+    def learn(
+        self, state: TrainState, memory: Tree, rollout: Rollout, iteration: Iteration
+    ) -> tuple[TrainState, Tree]:
+        """The new state and memory. It is compiled; it trains with `update`, and logs with `log_value`."""
 
-    def _initial_memory(self) -> Tree:
+    def initial_memory(self) -> Tree:
         """What it keeps between iterations, beside the training state."""
         return ()
 
-    def _noise(self, turn: Turn) -> jax.Array:
-        """The exploration of a whole rollout."""
-        return self.distribution.noise(turn.key, self._steps_shape)
+    def noise(self, iteration: Iteration) -> jax.Array:
+        """The exploration of a whole rollout, `[n_envs, rollout_length, ...]`, for `distribution.choose`."""
+        return self.distribution.noise(iteration.key, self.rollout_shape)
+
+    def outputs(self, state: TrainState, observations: jax.Array) -> tuple[jax.Array, ...]:
+        """Inside `learn`: the network's outputs under this state's weights."""
+        return self._actor.outputs((state.weights, state.layer_state), observations)
+
+    def update(
+        self,
+        state: TrainState,
+        iteration: Iteration,
+        n_updates: Any,
+        batch_at: Callable[[Any, TrainState], Batch],
+    ) -> TrainState:
+        """Inside `learn`: lowers the loss on `batch_at(0, state)`, `batch_at(1, state)` and so on."""
+        state, report = self._monitor.step.repeat(
+            state,
+            iteration.hyperparameters,
+            n_updates,
+            lambda *at: self._placement.constrain_rows(batch_at(*at)),
+        )
+        side_outputs.emit([side_outputs.SideOutput("report", None, report)])
+        return state
 
     # What a user calls.
-
-    @property
-    def model(self) -> Layer:
-        """Raw observations to the network's outputs, with the current weights. Changes to it are kept."""
-        self._publish()
-        return self._model
-
-    @property
-    def state(self) -> TrainState:
-        return self._keeper.state
 
     @property
     def actor(self) -> Actor:
@@ -166,112 +184,111 @@ class Agent(BaseLoop):
         on_frame: Callable[[np.ndarray], Any] | None = None,
     ) -> dict[str, float]:
         """Plays whole episodes with the likeliest actions. `on_frame` gets pictures of the first."""
-        n_episodes = self._n_eval_episodes if n_episodes is None else n_episodes
+        return self._play(None, self._n_eval_episodes if n_episodes is None else n_episodes, seed, on_frame)
+
+    def status(self) -> Mapping[str, float]:
+        recent = {**self._logged.get("train", (0, {}))[1], **self._monitor.tally.values()}
+        return {name: recent[name] for name in ("return", "transitions_per_second") if name in recent}
+
+    def _play(
+        self, variables: Variables | None, n_episodes: int, seed: int = 0, on_frame: Any = None
+    ) -> dict[str, float]:
         require_counts(self, n_episodes=n_episodes)
         require_counts(self, least=0, seed=seed)
-        played = []
+        played, options = [], {"max_length": self._max_eval_length, "variables": variables}
         for start in range(0, n_episodes, _MOST_EVAL_COPIES):
             watch = None if start else on_frame
             envs = self._eval_envs(n_envs=min(n_episodes - start, _MOST_EVAL_COPIES), render=bool(watch))
-            played.append(
-                self.actor.play(envs, seed=seed + start, max_length=self._max_eval_length, on_frame=watch)
-            )
+            with policy.using(precision=self._monitor.step.precision):
+                played.append(self.actor.play(envs, seed=seed + start, on_frame=watch, **options))  # type: ignore[arg-type]
         returns, lengths = np.concatenate(played, axis=1)
         return {"return": float(returns.mean()), "episode_length": float(lengths.mean())}
 
+    def _evaluate(self) -> Mapping[str, float]:
+        averaged = (self.state.average, self.model.named_state()) if self.state.average else None
+        return self._tell_schedules(
+            self._play(averaged, self._n_eval_episodes) if averaged else self.evaluate()
+        )
+
     # One iteration. For a `JaxEnv` it is one program; otherwise its parts are compiled apart.
 
-    def _iterate(self, state: TrainState, memory: Tree, position: Tree, turn: Turn) -> tuple[Any, ...]:
-        noise = self._noise(turn._replace(key=random.derive(turn.key, 0)))
+    def _iterate(self, state: TrainState, memory: Tree, position: Tree, iteration: Iteration) -> Tree:
+        noise = self.noise(iteration._replace(key=random.derive(iteration.key, 0)))
         if self.envs.is_pure:
-            position, noise = self._learner.split((position, noise))
-        variables = state.weights, state.layer_state
-        position, rollout = self._actor.rollout(self.envs, position, noise, variables)
-        return *self._digest(state, memory, rollout, turn), position, rollout
+            position, noise = self._placement.constrain_rows((position, noise))
+        position, rollout = self._actor.rollout(
+            self.envs, position, noise, (state.weights, state.layer_state)
+        )
+        return *self._update_from_rollout(state, memory, rollout, iteration), position, rollout
 
-    def _digest(self, state: TrainState, memory: Tree, rollout: Rollout, turn: Turn) -> tuple[Any, ...]:
+    def _update_from_rollout(
+        self, state: TrainState, memory: Tree, rollout: Rollout, iteration: Iteration
+    ) -> Tree:
         given = rollout.observations, rollout.next_observations, rollout.rewards
         is_finite = jnp.stack([jnp.isfinite(array).all() for array in given]).all()
         scaled = rollout._replace(rewards=self._reward_scale * rollout.rewards)
-        state, memory, figures = self._learn(state, memory, scaled, turn)
+        with side_outputs.collecting() as found:
+            state, memory = self.learn(state, memory, scaled, iteration)
         # Only now do the statistics move, so that it learns from the inputs that it acted on.
         rows, moments = as_rows(rollout.observations), state.layer_state
-        _, moved = call_by_path(self._intake, rows, {}, moments, turn.key, mode="train")
+        _, moved = call_by_path(self._preprocess, rows, {}, moments, iteration.key, mode="train")
         state = state.replace(layer_state=moments | moved)
         state, memory = jax.lax.with_sharding_constraint((state, memory), self._placement.replicated)
-        return state, memory, figures | {"is_finite": is_finite}
+        reports = [it.value for it in side_outputs.of_kind("report", found)]
+        return state, memory, (is_finite, reports, side_outputs.sums_and_weights(found))
 
     def _take_step(self) -> None:
-        started_at = time.perf_counter()
-        self._keeper.take_back()
+        started_at, monitor = time.perf_counter(), self._monitor
+        self._sync.reclaim()
         key = random.derive(random.derive(self._seed, 2), self.step)
         position, self._position = self._position, None  # After an error, the episodes start again.
         if position is None:
-            position = self._placed(self.envs.reset(int(random.derive(key, 1)[0] >> 1)))
-            self._tally.open_returns[:] = 0
-        params = {name: it for name, it in self.optimizer.opt_params.items() if isinstance(it, float)}
-        params |= {"learning_rate": float(self._lr_schedule(self.step + 1))} if self._lr_schedule else {}
-
-        turn = Turn(np.uint32(self.step % 2**32), key, params)
-        state, memory, figures, position, rollout = self._iterate(self.state, self.memory, position, turn)
-        figures = jax.device_get(figures)
-        if not figures.pop("is_finite"):
+            position = self._on_devices(self.envs.reset(int(random.derive(key, 1)[0] >> 1)))
+            self._returns.unfinished[:] = 0
+        iteration = Iteration(np.uint32(self.step % 2**32), key, monitor.hyperparameters(self.step + 1))
+        with policy.using(precision=monitor.step.precision):
+            state, memory, results, position, rollout = self._iterate(
+                self.state, self.memory, position, iteration
+            )
+        is_finite, reports, logged = results
+        if not is_finite:
             self.envs.check(rollout)
-        self._keeper.state, self.memory, self._position = state, memory, position
-        self._report_skips(figures.pop("skipped"), figures.pop("updates"))
-        self._tally.add(figures | {"learning_rate": params.get("learning_rate", math.nan)})
+        self._sync.state, self.memory, self._position = state, memory, position
+        for report in reports:
+            monitor.read(self.step + self.stride, report)
+        for name, totals in logged.items():
+            if np.isfinite(
+                totals := np.asarray(totals)
+            ).all():  # Some, such as a variance's share, may be undefined.
+                monitor.tally.add(name, *totals)
         rewards, terminated, truncated = map(
             np.asarray, (rollout.rewards, rollout.terminated, rollout.truncated)
         )
-        self._tally.add_episodes(rewards, terminated | truncated)
-        seconds = time.perf_counter() - started_at
-        self._tally.add({"transitions_per_second": self.stride / seconds}, weight=seconds)
+        monitor.tally.add("return", *self._returns.of_ended(rewards, terminated | truncated))
+        monitor.tally.add("transitions_per_second", self.stride, time.perf_counter() - started_at)
 
-    def _placed(self, position: Tree) -> Tree:
+    def _on_devices(self, position: Tree) -> Tree:
         return jax.device_put(position, self._placement.by_rows) if self.envs.is_pure else position
 
-    def _report_skips(self, n_skipped: int, n_updates: int) -> None:
-        if not n_skipped:
-            return
-        cause = f"After step {self.step}, {n_skipped} of {n_updates} updates had no finite loss or gradient"
-        if n_skipped == n_updates:
-            raise TrainingError(
-                f"{cause}. None changed the weights. Lower the learning rate or reward_scale."
-            )
-        logging.getLogger("laminax").warning("%s, and were skipped.", cause)
-
-    # Serving `BaseLoop`.
-
-    def status(self) -> Mapping[str, float]:
-        recent = {**self._logged.get("train", (0, {}))[1], **self._tally.means()}
-        return {name: recent[name] for name in ("return", "transitions_per_second") if name in recent}
-
-    def _training_values(self) -> Mapping[str, float]:
-        means, self._tally.totals = self._tally.means(), {}
-        return means
-
-    def _evaluate(self) -> Mapping[str, float]:
-        return self.evaluate()
-
-    def _publish(self) -> None:
-        self._keeper.publish()
-
     def _snapshot(self) -> Checkpoint:
-        weights, arrays = self._keeper.snapshot()
+        checkpoint = super()._snapshot()
         own = {"memory": self.memory, "position": self._position if self.envs.is_pure else None}
-        extras = {
-            "input_signature": files.stored_signature(self._input_signature),
-            "optimizer": type(self.optimizer).__name__,
-            "tally": dict(self._tally.totals),
-            "open_returns": self._tally.open_returns.copy(),
-        }
-        return Checkpoint(self.step, weights, arrays | to_host(trees.named_leaves(own)), extras)
+        checkpoint.state |= to_host(trees.named_leaves(own))
+        checkpoint.extras["open_returns"] = self._returns.unfinished.copy()
+        return checkpoint
 
     def _restore(self, checkpoint: Checkpoint) -> None:
-        is_same_optimizer = checkpoint.extras.get("optimizer") == type(self.optimizer).__name__
-        self._keeper.restore(checkpoint, with_new_optimizer=() if is_same_optimizer else (0,))
-        self.memory = self._placement.put(saving.restored_memory(self.memory, checkpoint))
-        self._tally.totals, self._position = dict(checkpoint.extras["tally"]), None
-        if self.envs.is_pure and (position := saving.restored_position(self.envs.reset(0), checkpoint)):
-            self._position = self._placed(position)
-            self._tally.open_returns = checkpoint.extras["open_returns"].copy()
+        super()._restore(checkpoint)
+        memory, position = (trees.under(name, checkpoint.state) for name in ("memory", "position"))
+        if problems := loading.misfits(trees.named_leaves(self.memory), memory):
+            raise CheckpointError(
+                f"The checkpoint of step {checkpoint.step} does not fit this agent's memory:"
+                f"{as_list(problems)}\nGo back to the settings that made it, or choose another output_dir."
+            )
+        self.memory, self._position = self._placement.put(trees.with_leaves(self.memory, memory)), None
+        # If the number of copies has changed, they start new episodes.
+        if self.envs.is_pure and not loading.misfits(
+            trees.named_leaves(like := self.envs.reset(0)), position
+        ):
+            self._position = self._on_devices(trees.with_leaves(like, position))
+            self._returns.unfinished = checkpoint.extras["open_returns"].copy()

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax.config import configurable
-from laminax.extras import import_extra
-from laminax.rl.spaces import Discrete
+from laminax.errors import import_extra
+from laminax.rl.rollouts import Discrete
 
 GRAVITY, FORCE, SECONDS_A_STEP = 9.8, 10.0, 0.02
 POLE_MASS, TOTAL_MASS, HALF_LENGTH = 0.1, 1.1, 0.5

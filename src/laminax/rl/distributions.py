@@ -13,7 +13,7 @@ from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Fn, Layer, Negate, Serial, WeightedSum
-from laminax.rl.spaces import is_a
+from laminax.rl.rollouts import is_a
 
 __all__ = ["Categorical", "Distribution", "Gaussian", "LogLoss", "create_distribution"]
 

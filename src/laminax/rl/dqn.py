@@ -11,19 +11,47 @@ import numpy as np
 from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers import Fn, Layer, Relu, Serial, SmoothL1Loss
-from laminax.layers.base.by_path import Named
+from laminax.layers import Fn, Layer, Relu, Serial, SmoothL1Loss, log_value
+from laminax.layers.base.calls import Named
 from laminax.models.mlp import MLP
 from laminax.models.rl import Quality
 from laminax.optimizers import Adam
-from laminax.rl.agent import Agent
+from laminax.rl.agent import Agent, Iteration
 from laminax.rl.distributions import Categorical
-from laminax.rl.learner import Figures, Turn
-from laminax.rl.replay import Replay
-from laminax.rl.rollouts import Rollout, as_rows
-from laminax.rl.spaces import is_a
+from laminax.rl.rollouts import Rollout, as_rows, is_a
 from laminax.supervised.feeds import Batch
 from laminax.supervised.state import TrainState
+from laminax.trees import Tree
+
+
+class Replay(NamedTuple):
+    """A ring of rows, each a tree of arrays. New rows take the places of the oldest.
+
+    >>> replay = Replay.empty(3, like=jnp.zeros(1, int)).added(jnp.array([1, 2])).added(jnp.array([3, 4]))
+    >>> replay.rows.tolist(), int(replay.size)
+    ([4, 2, 3], 3)
+    """
+
+    rows: Tree
+    size: jax.Array
+    cursor: jax.Array  # Where the next row goes.
+
+    @classmethod
+    def empty(cls, capacity: int, like: Tree) -> "Replay":
+        """Room for `capacity` rows like those of the batch `like`."""
+        rows = jax.tree.map(lambda batch: jnp.zeros((capacity, *batch.shape[1:]), batch.dtype), like)
+        return cls(rows, jnp.zeros((), np.int32), jnp.zeros((), np.int32))
+
+    def added(self, batch: Tree) -> "Replay":
+        """With these rows too, which must be no more than the capacity."""
+        capacity, n_new = len(jax.tree.leaves(self.rows)[0]), len(jax.tree.leaves(batch)[0])
+        places = (self.cursor + np.arange(n_new, dtype=np.int32)) % capacity
+        rows = jax.tree.map(lambda old, new: old.at[places].set(new), self.rows, batch)
+        return Replay(rows, jnp.minimum(self.size + n_new, capacity), (self.cursor + n_new) % capacity)
+
+    def draw(self, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """Places of stored rows, each as likely as any other."""
+        return jax.random.randint(key, shape, 0, self.size)
 
 
 @configurable
@@ -113,39 +141,39 @@ class DQN(Agent):
         self._target_period, self._double_q = target_period, double_q
         self._final_epsilon, self._n_exploration_steps = final_epsilon, n_exploration_steps
         body = body or functools.partial(MLP, hidden_sizes, Relu, out_activation=True, flatten=True)
-        self._build(
+        self.build(
             Quality(body, n_actions=int(space.n)),
             Categorical(space.n, ()),  # It picks the greatest of the values plus the noise.
             QLoss(),
             optimizer or Adam(1e-3, weight_decay_rate=0, clip_grad_norm=10),
         )
 
-    def _initial_memory(self) -> Memory:
+    def initial_memory(self) -> Memory:
         one = self.envs.observation_signature
         seen, flag = np.zeros((1, *one.shape), one.dtype), np.zeros(1, bool)
         step = Rollout(seen, np.zeros(1, np.int32), np.zeros(1, np.float32), seen, flag, flag)
         return Memory(Replay.empty(self._replay_size, like=step), self.state.weights)
 
-    def _epsilon(self, turn: Turn) -> jax.Array:
-        return 1 - (1 - self._final_epsilon) * jnp.minimum(turn.step / self._n_exploration_steps, 1)
+    def _epsilon(self, iteration: Iteration) -> jax.Array:
+        return 1 - (1 - self._final_epsilon) * jnp.minimum(iteration.step / self._n_exploration_steps, 1)
 
-    def _noise(self, turn: Turn) -> jax.Array:
+    def noise(self, iteration: Iteration) -> jax.Array:
         """With probability epsilon, an infinite bonus for a random action."""
-        (whether, which), n_actions = jax.random.split(turn.key), self.distribution.n_inputs
-        explores = jax.random.bernoulli(whether, self._epsilon(turn), (*self._steps_shape, 1))
+        (whether, which), n_actions = jax.random.split(iteration.key), self.distribution.n_inputs
+        explores = jax.random.bernoulli(whether, self._epsilon(iteration), (*self.rollout_shape, 1))
         is_drawn = jax.random.randint(which, explores.shape, 0, n_actions) == np.arange(n_actions)
         return jnp.where(explores & is_drawn, jnp.inf, 0.0)
 
-    def _learn(
-        self, state: TrainState, memory: Memory, rollout: Rollout, turn: Turn
-    ) -> tuple[TrainState, Memory, Figures]:
+    def learn(
+        self, state: TrainState, memory: Memory, rollout: Rollout, iteration: Iteration
+    ) -> tuple[TrainState, Memory]:
         replay = memory.replay.added(as_rows(rollout))
-        places = replay.draw(turn.key, (self._n_updates, self._batch_size))
+        places = replay.draw(iteration.key, (self._n_updates, self._batch_size))
 
         def batch_at(index: jax.Array, state: TrainState) -> Batch:
             steps = jax.tree.map(lambda rows: rows[places[index]], replay.rows)
             judging_q, trained_q = (
-                self._actor.outputs((weights, state.layer_state), steps.next_observations)[0]
+                self.outputs(state.replace(weights=weights), steps.next_observations)[0]
                 for weights in (memory.target_weights, state.weights)
             )
             choosing_q = trained_q if self._double_q else judging_q
@@ -153,10 +181,11 @@ class DQN(Agent):
             return steps.observations, steps.actions, targets
 
         n_updates = jnp.where(replay.size >= self._least_size, self._n_updates, 0)
-        state, losses = self._learner.descend(state, turn, n_updates, batch_at)
+        state = self.update(state, iteration, n_updates, batch_at)
 
-        is_due = (turn.step + self.stride) % self._target_period < self.stride
+        is_due = (iteration.step + self.stride) % self._target_period < self.stride
         target_weights = jax.tree.map(
             functools.partial(jnp.where, is_due), state.weights, memory.target_weights
         )
-        return state, Memory(replay, target_weights), losses | {"epsilon": self._epsilon(turn)}
+        log_value("epsilon", self._epsilon(iteration))
+        return state, Memory(replay, target_weights)

@@ -10,8 +10,7 @@ from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.rl.gymnasium_envs import GymnasiumEnvironments, registered
 from laminax.rl.jax_envs import JaxEnv, JaxEnvironments
-from laminax.rl.rollouts import Environments
-from laminax.rl.spaces import is_a
+from laminax.rl.rollouts import Environments, is_a
 
 
 @configurable

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from laminax.errors import ConfigError, DataError, MissingExtraError
-from laminax.extras import import_extra
-from laminax.rl.rollouts import Environments, PolicyFn, Rollout
-from laminax.rl.spaces import for_environment, is_a
+from laminax.errors import ConfigError, DataError, MissingExtraError, import_extra
+from laminax.rl.rollouts import Environments, PolicyFn, Rollout, for_environment, is_a
 from laminax.shapes import ShapeDtype
 
 

@@ -8,8 +8,7 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.errors import ConfigError
-from laminax.rl.rollouts import Environments, PolicyFn, Rollout
-from laminax.rl.spaces import for_environment
+from laminax.rl.rollouts import Environments, PolicyFn, Rollout, for_environment
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 

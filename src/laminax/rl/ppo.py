@@ -9,12 +9,11 @@ import jax.numpy as jnp
 from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers import Fn, Layer
+from laminax.layers import Fn, Layer, log_value
 from laminax.optimizers import Adam
 from laminax.rl import actor_critic, rl_layers
-from laminax.rl.agent import Agent
+from laminax.rl.agent import Agent, Iteration
 from laminax.rl.distributions import Distribution
-from laminax.rl.learner import Figures, Turn
 from laminax.rl.rollouts import Rollout
 from laminax.supervised.state import TrainState
 from laminax.trees import Tree
@@ -95,27 +94,28 @@ class PPO(Agent):
             )
         self._n_epochs, self._batch_size, self._gamma, self._lambda = n_epochs, batch_size, gamma, lambda_
         distribution = actor_critic.distribution_for(self.envs.action_space)
-        self._build(
+        self.build(
             actor_critic.policy_and_value(distribution, body, hidden_sizes),
             distribution,
             loss_fn(distribution),
             optimizer or Adam(1e-3, weight_decay_rate=0, clip_grad_norm=0.5),
         )
 
-    def _learn(
-        self, state: TrainState, memory: Tree, rollout: Rollout, turn: Turn
-    ) -> tuple[TrainState, Tree, Figures]:
-        rows, figures = actor_critic.assessed(self._actor, state, rollout, self._gamma, self._lambda)
+    def learn(
+        self, state: TrainState, memory: Tree, rollout: Rollout, iteration: Iteration
+    ) -> tuple[TrainState, Tree]:
+        rows = actor_critic.with_advantages(self, state, rollout, self._gamma, self._lambda)
 
         in_order = jnp.tile(jnp.arange(self.stride), (self._n_epochs, 1))
-        shuffled = jax.random.permutation(turn.key, in_order, axis=1, independent=True)
+        shuffled = jax.random.permutation(iteration.key, in_order, axis=1, independent=True)
         minibatches = shuffled.reshape(-1, self._batch_size)
-        state, losses = self._learner.descend(
-            state, turn, len(minibatches), lambda index, _: tuple(it[minibatches[index]] for it in rows)
+        state = self.update(
+            state, iteration, len(minibatches), lambda index, _: tuple(it[minibatches[index]] for it in rows)
         )
 
-        dist_inputs, _ = self._actor.outputs((state.weights, state.layer_state), rows.observations)
-        moved = rl_layers.ApproximateKLDivergence(
+        dist_inputs, _ = self.outputs(state, rows.observations)
+        divergence = rl_layers.ApproximateKLDivergence(
             dist_inputs, rows.actions, rows.log_probs, self.distribution.log_prob
         )
-        return state, memory, losses | figures | {"kl": moved}
+        log_value("kl", divergence)
+        return state, memory

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from laminax.layers.metrics.totals import like, mean_of, weighted
+from laminax.layers.metrics.totals import mean_of, shaped_like, weighted
 from laminax.rl.distributions import Distribution
 
 __all__ = [
@@ -61,18 +61,20 @@ def ValueLoss(values: Any, returns: Any, value_loss_coeff: float) -> jax.Array:
     >>> float(ValueLoss(jnp.array([[1.0], [2.0]]), jnp.array([1.0, 6.0]), 0.5))
     4.0
     """
-    return value_loss_coeff * jnp.mean((like(returns, values, "returns") - values) ** 2)
+    return value_loss_coeff * jnp.mean((shaped_like(returns, values, "returns") - values) ** 2)
 
 
 def ExplainedVariance(values: Any, returns: Any) -> jax.Array:
     """`1 - var(returns - values) / var(returns)`: 1 for perfect values, and NaN if no return differs."""
     spread = jnp.var(returns)
-    return jnp.where(spread > 0, 1 - jnp.var(like(returns, values, "returns") - values) / spread, jnp.nan)
+    return jnp.where(
+        spread > 0, 1 - jnp.var(shaped_like(returns, values, "returns") - values) / spread, jnp.nan
+    )
 
 
 def UnclippedObjective(probs_ratio: Any, advantages: Any) -> jax.Array:
     """`probs_ratio * advantages`, for each step."""
-    return probs_ratio * like(advantages, probs_ratio, "advantages")
+    return probs_ratio * shaped_like(advantages, probs_ratio, "advantages")
 
 
 def ClippedObjective(probs_ratio: Any, advantages: Any, epsilon: float) -> jax.Array:
@@ -128,13 +130,13 @@ def standardized(advantages: jax.Array) -> jax.Array:
 
 def _log_ratio(dist_inputs: Any, actions: Any, old_log_probs: Any, log_prob_fun: LogProb) -> jax.Array:
     new_log_probs = NewLogProbs(dist_inputs, actions, log_prob_fun)
-    return new_log_probs - like(old_log_probs, new_log_probs, "old_log_probs")
+    return new_log_probs - shaped_like(old_log_probs, new_log_probs, "old_log_probs")
 
 
 def _advantages(
     steps: jax.Array, values: Any, returns: Any, dones: Any, rewards: Any, normalize: bool
 ) -> jax.Array:
-    gains = like(returns, steps, "returns") - like(values, steps, "values")
-    advantages = jnp.where(like(dones, steps, "dones"), like(rewards, steps, "rewards"), gains)
+    gains = shaped_like(returns, steps, "returns") - shaped_like(values, steps, "values")
+    advantages = jnp.where(shaped_like(dones, steps, "dones"), shaped_like(rewards, steps, "rewards"), gains)
     # Otherwise the policy's objective would rise by making the values wrong.
     return jax.lax.stop_gradient(standardized(advantages) if normalize else advantages)

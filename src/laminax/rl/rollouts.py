@@ -1,6 +1,7 @@
-"""What every kind of environment gives an agent: many copies, stepped together under a policy."""
+"""What every kind of environment gives an agent: its spaces, and many copies stepped under a policy."""
 
 import abc
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +10,44 @@ import numpy as np
 
 from laminax.errors import DataError
 from laminax.shapes import ShapeDtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Discrete:
+    """The whole numbers from 0 to `n - 1`.
+
+    >>> Discrete(2).shape
+    ()
+    """
+
+    n: int
+    shape = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """Arrays of floats between two bounds.
+
+    >>> Box(-1, 1, (2,)).dtype
+    dtype('float32')
+    """
+
+    low: Any
+    high: Any
+    shape: tuple[int, ...]
+    dtype = np.dtype(np.float32)
+
+
+def is_a(space: Any, *kinds: str) -> bool:
+    return any(base.__name__ in kinds for base in type(space).__mro__)
+
+
+def for_environment(actions: Any, space: Any) -> Any:
+    """A distribution's points as a space's actions: a Gaussian has no bounds, and categories start at 0."""
+    if is_a(space, "Box"):
+        return actions.clip(space.low, space.high).astype(space.dtype)
+    return actions + getattr(space, "start", 0)
+
 
 # From each copy's observation and noise to its action.
 PolicyFn: TypeAlias = Callable[[Any, Any], Any]
@@ -32,6 +71,21 @@ class Rollout(NamedTuple):
 def as_rows(steps: Any) -> Any:
     """Arrays `[copy, time, ...]` as `[copy * time, ...]`."""
     return jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), steps)
+
+
+class EpisodeReturns:
+    """Adds up each copy's rewards, over as many rollouts as an episode lasts."""
+
+    def __init__(self, n_envs: int) -> None:
+        self.unfinished = np.zeros(n_envs)
+
+    def of_ended(self, rewards: np.ndarray, ends: np.ndarray) -> tuple[float, int]:
+        """The total return of the episodes that end in these steps, `[copy, time]`, and their number."""
+        is_closed = np.logical_or.accumulate(ends[:, ::-1], axis=1)[:, ::-1]  # An end comes now or later.
+        has_ended, rewards = is_closed[:, 0], rewards.astype(np.float64)
+        total = self.unfinished[has_ended].sum() + rewards[is_closed].sum()
+        self.unfinished = np.where(has_ended, 0, self.unfinished) + rewards.sum(axis=1, where=~is_closed)
+        return total, int(ends.sum())
 
 
 class Environments(abc.ABC):

@@ -11,14 +11,13 @@ from typing import Any, TypeAlias
 
 from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import Checkpoint, CheckpointStore, save_file
-from laminax.checkpoints.locate import read_any
+from laminax.checkpoints.store import read_any
 from laminax.errors import CheckpointError, ConfigError, DataError
+from laminax.runs.folder import RunFolder
 from laminax.supervised import hosts, interrupts
 from laminax.supervised.callbacks import Progress, TrainingStepCallback
-from laminax.supervised.callbacks.base import require_metric
-from laminax.supervised.callbacks.routine import Routine
+from laminax.supervised.callbacks.base import Routine, require_metric
 from laminax.supervised.history import History
-from laminax.supervised.run_folder import RunFolder
 
 __all__ = ["BaseLoop"]
 
@@ -65,12 +64,14 @@ class BaseLoop(abc.ABC):
         )
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0
-        self._stop_reason, self._is_eval_owed = "", False
+        self._stop_reason, self._is_eval_pending = "", False
         self._interrupt = interrupts.Interrupt()
 
-        is_log, is_eval = self._test("log_at", log_at), self._test("eval_at", eval_at)
-        is_save = self._test("checkpoint_at", checkpoint_at)
-        self._is_permanent = self._test("permanent_checkpoint_at", permanent_checkpoint_at, at_first=False)
+        is_log, is_eval = self._step_predicate("log_at", log_at), self._step_predicate("eval_at", eval_at)
+        is_save = self._step_predicate("checkpoint_at", checkpoint_at)
+        self._is_permanent = self._step_predicate(
+            "permanent_checkpoint_at", permanent_checkpoint_at, at_first=False
+        )
 
         def evaluates(step: int) -> bool:
             return is_eval(step) or 0 < self._final_step <= step
@@ -162,9 +163,9 @@ class BaseLoop(abc.ABC):
 
     def run_evals(self) -> dict[str, float]:
         """Evaluates now, logs the values, and returns them."""
-        self._is_eval_owed = True  # If this fails, the run is saved, and evaluates first when it goes on.
+        self._is_eval_pending = True  # If this fails, the run is saved, and evaluates first when it goes on.
         values = dict(self._evaluate())
-        self._is_eval_owed = False
+        self._is_eval_pending = False
         for name in self._ranked_by:
             require_metric("Checkpoints are ranked by", name, values)
         self._log("eval", values)
@@ -195,7 +196,7 @@ class BaseLoop(abc.ABC):
 
     def _run_to(self, last_step: int) -> bool:
         is_interrupted = False
-        if self._is_eval_owed:
+        if self._is_eval_pending:
             self.run_evals()
         try:
             while self.step < last_step and not self._stop_reason and not is_interrupted:
@@ -264,7 +265,7 @@ class BaseLoop(abc.ABC):
 
     def _resume(self) -> None:
         """Makes the callbacks, then goes on from the folder's newest whole checkpoint, if there is one."""
-        self.callbacks = [*self._before, *map(self._made, self._given_callbacks), *self._after]
+        self.callbacks = [*self._before, *map(self._as_callback, self._given_callbacks), *self._after]
         for callback in self.callbacks:
             callback.loop = self
         if self.folder is None or self._store is None:
@@ -286,7 +287,7 @@ class BaseLoop(abc.ABC):
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         self._restore(checkpoint)
         self.step, self.history, self._logged = checkpoint.step, History(), {}
-        self._is_eval_owed = checkpoint.extras.get("is_eval_owed", False)
+        self._is_eval_pending = checkpoint.extras.get("is_eval_owed", False)
         for name, callback in self._named_callbacks().items():
             if (state := checkpoint.extras["callbacks"].get(name)) is not None:
                 callback.set_state(state)
@@ -298,7 +299,7 @@ class BaseLoop(abc.ABC):
         checkpoint = self._snapshot()
         states = {name: callback.get_state() for name, callback in self._named_callbacks().items()}
         checkpoint.extras["callbacks"] = {name: state for name, state in states.items() if state is not None}
-        checkpoint.extras["is_eval_owed"] = self._is_eval_owed
+        checkpoint.extras["is_eval_owed"] = self._is_eval_pending
         step, values = self._logged.get("eval", (-1, {}))
         checkpoint.metrics = dict(values) if step == self.step else {}
         return checkpoint
@@ -331,15 +332,15 @@ class BaseLoop(abc.ABC):
             for key in self._history_keys(split, name):
                 self.history.append(split, key, step, value)
 
-    def _made(self, callback: Any) -> TrainingStepCallback:
-        made = (
+    def _as_callback(self, callback: Any) -> TrainingStepCallback:
+        instance = (
             callback(self)
             if callable(callback) and not isinstance(callback, TrainingStepCallback)
             else callback
         )
-        if not isinstance(made, TrainingStepCallback):
-            raise ConfigError(f"A callback is a TrainingStepCallback, or a class of them; got {made!r}.")
-        return made
+        if not isinstance(instance, TrainingStepCallback):
+            raise ConfigError(f"A callback is a TrainingStepCallback, or a class of them; got {instance!r}.")
+        return instance
 
     def _named_callbacks(self) -> dict[str, TrainingStepCallback]:
         counts: collections.Counter[str] = collections.Counter()
@@ -350,7 +351,9 @@ class BaseLoop(abc.ABC):
             counts[kind] += 1
         return named
 
-    def _test(self, argument: str, cadence: Cadence, at_first: bool = True) -> Callable[[int], bool]:
+    def _step_predicate(
+        self, argument: str, cadence: Cadence, at_first: bool = True
+    ) -> Callable[[int], bool]:
         if cadence is None or callable(cadence):
             return cadence or (lambda step: False)
         require_counts(type(self).__name__, **{argument: cadence})

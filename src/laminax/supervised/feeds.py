@@ -34,6 +34,7 @@ class Feed:
         self._first_fingerprint: int | None = None
         self._peeked: list[tuple[Batch, Any]] = []  # With the stream's state from before it.
         self._whole: list[Batch] | None = None
+        self._lists_are_rows: bool | None = None  # The first batch decides for all.
 
     def peek(self) -> Batch:
         """The next batch, which stays the next."""
@@ -139,11 +140,18 @@ class Feed:
         return DataError(f"The {self._purpose} data {how}. Ask for fewer batches, or make it repeat.")
 
     def _checked(self, batch: Any) -> Batch:
-        return tuple(map(self._as_arrays, batch if isinstance(batch, tuple | list) else [batch]))
+        parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+        if self._lists_are_rows is None:
+            self._lists_are_rows = _lists_are_rows(parts)
 
-    def _as_arrays(self, part: Any) -> Any:
-        if isinstance(part, dict):
-            return {key: self._as_arrays(value) for key, value in part.items()}
+        def is_array(part: Any) -> bool:
+            if type(part) not in (tuple, list) or part is parts:
+                return False
+            return self._lists_are_rows or not any(getattr(it, "ndim", 0) for it in jax.tree.leaves(part))
+
+        return jax.tree.map(self._as_array, parts, is_leaf=is_array)
+
+    def _as_array(self, part: Any) -> Any:
         try:  # A copy, since a stream may fill the same buffer again while a step still reads it.
             array = part if isinstance(part, jax.Array) else np.array(np.asarray(part))
         except ValueError:
@@ -151,6 +159,17 @@ class Feed:
         if array.dtype.kind in "OSU":
             raise DataError(f"A {self._purpose} batch must hold arrays of numbers, got {part!r:.60}.")
         return array
+
+
+def _lists_are_rows(parts: Batch) -> bool:
+    """Whether a batch's lists and tuples are arrays' rows, as `zip(*examples)` gives, and not containers."""
+
+    def have_one_length(values: list[Any]) -> bool:
+        return len({len(it) for it in values if isinstance(it, list | tuple) or np.ndim(it)}) < 2
+
+    columns = jax.tree.leaves(parts, lambda part: type(part) in (tuple, list) and part is not parts)
+    can_stack = all(have_one_length(list(it)) for it in columns if isinstance(it, list | tuple))
+    return have_one_length(columns) and (can_stack or not have_one_length(jax.tree.leaves(parts)))
 
 
 def _fingerprint(batch: Batch) -> int:

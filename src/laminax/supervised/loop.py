@@ -1,7 +1,6 @@
 """`Loop`: supervised training, on one device or many."""
 
 import logging
-import random as python_random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,31 +8,28 @@ import jax
 import numpy as np
 
 from laminax import shapes
-from laminax.arguments import PathLike, require_counts
+from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint
-from laminax.checkpoints.locate import TRAX_FILE
+from laminax.checkpoints.store import TRAX_FILE
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.fastmath import random
 from laminax.layers import Layer
-from laminax.layers.base import files, policy
+from laminax.layers.base import loading
 from laminax.supervised import hosts
-from laminax.supervised.base_loop import BaseLoop, Cadence
+from laminax.supervised.base_loop import Cadence
 from laminax.supervised.evaluation import Evaluator
-from laminax.supervised.keeper import StateKeeper
+from laminax.supervised.monitor import Speedometer, StepMonitor
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, Rules
-from laminax.supervised.speed import Speedometer
-from laminax.supervised.state import TrainState
 from laminax.supervised.step import TrainStep
 from laminax.supervised.tasks import EvalTask, TrainTask
-from laminax.supervised.trainer import Trainer
+from laminax.supervised.trainer import Trainer, seed_everything
 
 logger = logging.getLogger("laminax")
 
 
 @configurable
-class Loop(BaseLoop):
+class Loop(Trainer):
     """Trains a model on tasks. With an `output_dir` it saves as it goes, and resumes from what is there.
 
     >>> from laminax import layers as tl, optimizers
@@ -93,13 +89,13 @@ class Loop(BaseLoop):
     ) -> None:
         self.tasks = [tasks] if isinstance(tasks, TrainTask) else list(tasks)
         self.eval_tasks = [eval_tasks] if isinstance(eval_tasks, EvalTask) else list(eval_tasks or ())
-        _check_arguments(model, eval_model, self.tasks, n_microbatches, precision, ema_decay)
-        usually = self.tasks[0].n_steps_per_checkpoint
+        _check_arguments(model, eval_model, self.tasks)
+        interval = self.tasks[0].n_steps_per_checkpoint
         super().__init__(
             output_dir,
-            log_at=log_at or usually,
-            eval_at=eval_at or usually,
-            checkpoint_at=checkpoint_at or usually,
+            log_at=log_at or interval,
+            eval_at=eval_at or interval,
+            checkpoint_at=checkpoint_at or interval,
             permanent_checkpoint_at=permanent_checkpoint_at or self.tasks[0].n_steps_per_permanent_checkpoint,
             checkpoint_low_metric=checkpoint_low_metric,
             checkpoint_high_metric=checkpoint_high_metric,
@@ -110,27 +106,25 @@ class Loop(BaseLoop):
         self._model, self._eval_model = model, eval_model
         self._which_task = which_task or (lambda step: step % len(self.tasks))
         self._placement = Placement(n_devices, model_axis_size, sharding)
-        self.n_devices = self._placement.n_devices
-
         key = seed_everything(random_seed)
         objectives = [Objective(model, [task.loss_layer]) for task in self.tasks]
         for objective, task in zip(objectives, self.tasks, strict=True):
             objective.init(task.sample_batch, key, trains=True)
             objective.check_ids(task.feed.peek())
-        self._input_signature = shapes.signature(files.model_inputs(model, self.tasks[0].sample_batch))
+        self._input_signature = shapes.signature(loading.model_inputs(model, self.tasks[0].sample_batch))
         model._input_signature = self._input_signature
-        self._take_up_trax_weights()
+        self._load_trax_weights()
 
-        steps = [
-            TrainStep(objective, task.optimizer, index, n_microbatches, precision, ema_decay)
+        settings = n_microbatches, precision, ema_decay
+        monitors = [
+            StepMonitor(
+                TrainStep(objective, task.optimizer, index, *settings), task.lr_schedule, max_skipped_steps
+            )
             for index, (objective, task) in enumerate(zip(objectives, self.tasks, strict=True))
         ]
-        self._keeper = StateKeeper(model, eval_model, steps, self._placement, random.derive(key, 1))
-        out_shardings = self._keeper.shardings, self._placement.replicated
-        self._trainers = [
-            Trainer(task, step, out_shardings, max_skipped_steps)
-            for task, step in zip(self.tasks, steps, strict=True)
-        ]
+        self._start(monitors, key, eval_model)
+        out_shardings = self._sync.shardings, self._placement.replicated
+        self._compiled = [jax.jit(it.step, donate_argnums=0, out_shardings=out_shardings) for it in monitors]
         mode = "eval" if eval_model is None else None
         self._evaluators = [
             Evaluator(eval_model or model, task, self._placement, mode, precision) for task in self.eval_tasks
@@ -142,30 +136,15 @@ class Loop(BaseLoop):
         self._resume()
 
     @property
-    def state(self) -> TrainState:
-        """The arrays on the devices. The next step overwrites them."""
-        return self._keeper.state
-
-    @property
-    def model(self) -> Layer:
-        """The model, with the current weights."""
-        self._publish()
-        return self._model
-
-    @property
     def eval_model(self) -> Layer:
         """The `eval_model` that was given, or else the model, with the current weights."""
         self._publish()
         return self._eval_model or self._model
 
     def status(self) -> Mapping[str, float]:
-        tally, (_, logged) = self._trainers[0].tally, self._logged.get("train", (0, {}))
-        loss = {"loss": tally.loss_sum / tally.n_applied} if tally.n_applied else {}
-        return (
-            {name: it for name, it in logged.items() if name == "loss" or name.endswith("_per_second")}
-            | loss
-            | self._speed.rates()
-        )
+        recent = {**self._logged.get("train", (0, {}))[1], **self._monitors[0].tally.values()}
+        shown = {name: it for name, it in recent.items() if name == "loss" or name.endswith("_per_second")}
+        return shown | self._speed.rates()
 
     # Stepping.
 
@@ -181,21 +160,21 @@ class Loop(BaseLoop):
             raise ConfigError(
                 f"which_task gave {index!r} at step {step}, but there are {len(self.tasks)} tasks."
             )
-        trainer = self._trainers[index]
-        batch = trainer.task.next_batch()
+        monitor, batch = self._monitors[index], self.tasks[index].next_batch()
+        monitor.schedule = self.tasks[index].lr_schedule  # A callback may have set another.
         self._speed.count(batch)
         # An accelerator queues this step behind the last. A CPU would only hold the memory of both.
         self._read_reports(leave=0 if self._placement.is_on_cpu else 1)
-        self._keeper.take_back()
-        self._keeper.state, report = trainer.compiled(
-            self.state, self._placement.split(batch), self._stop_votes(), *trainer.arguments(step)
+        self._sync.reclaim()
+        self._sync.state, report = self._compiled[index](
+            self.state, self._placement.split(batch), monitor.hyperparameters(step), self._stop_votes()
         )
-        self._unread.append((trainer, step, *report))
+        self._unread.append((monitor, step, report))
 
     def _read_reports(self, leave: int = 0) -> None:
         while len(self._unread) > leave:
-            trainer, *report = self._unread.pop(0)
-            self._is_asked_to_stop |= trainer.read(*report)
+            monitor, step, report = self._unread.pop(0)
+            self._is_asked_to_stop |= monitor.read(step, report)
 
     def _stop_votes(self) -> jax.Array | None:
         """Whether each device's process has had a signal. The step tells every process of any."""
@@ -210,32 +189,19 @@ class Loop(BaseLoop):
     def _end_of_run(self) -> None:
         self._read_reports()
 
-    def _publish(self) -> None:
-        self._keeper.publish()
-
     # Logging.
 
-    def _training_values(self) -> Mapping[str, float]:
+    def _training_values(self) -> dict[str, float]:
         self._read_reports()
-        values = {
-            f"task_{index}/{name}" if index else name: value
-            for index, trainer in enumerate(self._trainers)
-            for name, value in trainer.take_values().items()
-        }
-        values |= self._speed.rates()
+        values = super()._training_values() | self._speed.rates()
         self._speed.reset()
         return values
 
     def _evaluate(self) -> Mapping[str, float]:
         self._read_reports()
         self._publish()
-        values = _merged(
-            evaluate(self._keeper.for_eval_model(self.state.average)) for evaluate in self._evaluators
-        )
-        for task in self.tasks:
-            if values and hasattr(task.lr_schedule, "observe"):
-                task.lr_schedule.observe(self.step, values)  # type: ignore[union-attr]
-        return values
+        average = self._sync.for_eval_model(self.state.average)
+        return self._tell_schedules(_merged(evaluate(average, self.step) for evaluate in self._evaluators))
 
     def _history_keys(self, split: str, name: str) -> list[str]:
         if split == "train" and name == "loss":
@@ -246,27 +212,24 @@ class Loop(BaseLoop):
 
     def _snapshot(self) -> Checkpoint:
         self._read_reports()
-        extras = {
-            "input_signature": files.stored_signature(self._input_signature),
-            "tasks": [trainer.get_state() for trainer in self._trainers],
-            "eval_data": [task.feed.get_state() if task.n_eval_batches else None for task in self.eval_tasks],
-        }
-        return Checkpoint(self.step, *self._keeper.snapshot(), extras)
+        checkpoint = super()._snapshot()
+        for task, state in zip(self.tasks, checkpoint.extras["tasks"], strict=True):
+            state["data"] = task.feed.get_state()
+        checkpoint.extras["eval_data"] = [
+            it.feed.get_state() if it.n_eval_batches else None for it in self.eval_tasks
+        ]
+        return checkpoint
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self._unread.clear()
-        saved = list(zip(self._trainers, checkpoint.extras["tasks"], strict=False))
-        changed = [
-            index for index, (trainer, it) in enumerate(saved) if it["optimizer"] != trainer.optimizer_name
-        ]
-        self._keeper.restore(checkpoint, with_new_optimizer=changed)
-        for trainer, state in saved:
-            trainer.set_state(state)
+        super()._restore(checkpoint)
+        for train_task, state in zip(self.tasks, checkpoint.extras["tasks"], strict=False):
+            train_task.feed.set_state(state["data"])
         for task, position in zip(self.eval_tasks, checkpoint.extras["eval_data"], strict=False):
             if position is not None and task.n_eval_batches:
                 task.feed.set_state(position)
 
-    def _take_up_trax_weights(self) -> None:
+    def _load_trax_weights(self) -> None:
         """Trax's `Loop` goes on from a `model.pkl.gz` in its folder, so programs put their weights there."""
         if (
             self.folder
@@ -278,18 +241,7 @@ class Loop(BaseLoop):
             logger.info("Starting at step 0 from the weights in %s.", self.folder.path / TRAX_FILE)
 
 
-def seed_everything(seed: int | None) -> random.Key:
-    """The key of a seed. A seed that is given also seeds `random` and NumPy."""
-    if seed is not None:
-        require_counts("Loop", random_seed=seed, least=0)
-        python_random.seed(seed)
-        np.random.seed(seed % 2**32)
-    return np.array(divmod(seed or 0, 2**32), np.uint32)
-
-
-def _check_arguments(
-    model: Any, eval_model: Any, tasks: list[Any], n_microbatches: int, precision: str, ema_decay: Any
-) -> None:
+def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
     if not isinstance(model, Layer):
         raise ConfigError(f"Loop needs a layer as its model, got {getattr(model, '__name__', model)!r}.")
     if not isinstance(eval_model, Layer | None):
@@ -298,10 +250,6 @@ def _check_arguments(
         )
     if not tasks or not all(isinstance(task, TrainTask) for task in tasks):
         raise ConfigError(f"Loop needs one TrainTask or several, got {tasks!r}.")
-    if ema_decay is not None and not 0 <= ema_decay < 1:
-        raise ConfigError(f"ema_decay is at least 0 and less than 1, got {ema_decay}.")
-    require_counts("Loop", n_microbatches=n_microbatches)
-    policy.check(precision=precision)
 
 
 def _merged(of_tasks: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -1,6 +1,5 @@
 """A model followed by losses or metrics, as one pure function of a batch."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,11 @@ from laminax import shapes
 from laminax.errors import LayerError
 from laminax.fastmath.random import Key
 from laminax.layers import Branch, Layer, Serial, Totals
-from laminax.layers.base import id_checks, initialization, tree
-from laminax.layers.base.by_path import Named, call_by_path
+from laminax.layers.base import frames, initialization, side_outputs, tree
+from laminax.layers.base.calls import Named, call_by_path
+from laminax.layers.base.side_outputs import SideOutput
 from laminax.layers.combinators.stack import as_stack
-from laminax.layers.metrics.totals import counting, mean_of
+from laminax.layers.metrics.totals import Counted, Counting
 from laminax.supervised.feeds import Batch
 
 
@@ -24,15 +24,14 @@ class Objective:
 
     def __init__(self, model: Layer, measures: Sequence[Layer]) -> None:
         self._model, self._measures = model, measures
-        counters, self._finishes = zip(*map(counting, measures), strict=True)
-        self.layer = Serial(model, Branch(*counters, name="loss"))
+        self.layer = Serial(model, Branch(*map(Counting, measures), name="loss"))
 
     def init(self, batch: Batch, key: Key, trains: bool = False) -> None:
         """Gives the measures their weights, once it is clear that they fit the model and the batch."""
         self._require_fit(batch, trains)
         self.layer.init(shapes.signature(batch), key)
         if trains and (state := self.layer.named_state()):
-            self._widen_state(batch, state, key)
+            self._promote_state(batch, state, key)
 
     def _require_fit(self, batch: Batch, trains: bool) -> None:
         n_left = len(batch) - self._model.n_in + self._model.n_out
@@ -46,7 +45,7 @@ class Objective:
                     f"{measure.name} needs {measure.n_in}."
                 )
 
-    def _widen_state(self, batch: Batch, state: Named, key: Key) -> None:
+    def _promote_state(self, batch: Batch, state: Named, key: Key) -> None:
         """State that starts as a plain 0 takes the dtype and shape that a call gives it."""
         _, after, _ = jax.eval_shape(self, batch, self.layer.named_weights(), state, key)
         for path, new in after.items():
@@ -63,47 +62,44 @@ class Objective:
         tree.assign(self.layer, "state", state)
 
     def __call__(
-        self, batch: Batch, weights: Named, state: Named, key: Key, **options: Any
-    ) -> tuple[list[Totals], Named, list[id_checks.IdRange]]:
-        """Each measure's totals, the new layer state, and the ranges of ids for the host to check."""
-        with id_checks.collecting() as id_ranges:
+        self, batch: Batch, weights: Named, state: Named, key: Key, step: Any = 0, **options: Any
+    ) -> tuple[list[Counted], Named, list[SideOutput]]:
+        """Each measure's totals, the new layer state, and the side outputs."""
+        with side_outputs.collecting() as found, frames.setting(frames.step, step):
             outputs, state = call_by_path(self.layer, batch, weights, state, key, **options)
-        totals = map(
-            functools.partial(_as_totals, n_rows=count_rows(batch)), self._measures, as_stack(outputs)
-        )
-        return list(totals), state, id_ranges
-
-    def finish(self, index: int, totals: Totals) -> jax.Array:
-        return (self._finishes[index] or mean_of)(totals)
+        measured = zip(self._measures, as_stack(outputs), strict=False)
+        return [_as_counted(*pair, count_rows(batch)) for pair in measured], state, found
 
     def check_ids(self, batch: Batch) -> None:
         """Refuses an id or a class that is out of range. XLA drops the rest, so this compiles quickly."""
         layer, key = self.layer, np.zeros(2, np.uint32)
-        ranges_of = jax.jit(lambda batch, weights, state: self(batch, weights, state, key)[2])
-        id_checks.raise_if_outside(ranges_of(batch, layer.named_weights(), layer.named_state()))
+        ranges_of = jax.jit(lambda *arguments: side_outputs.of_kind("ids", self(*arguments)[2]))
+        side_outputs.check_ids(ranges_of(batch, layer.named_weights(), layer.named_state(), key))
 
-    def rehearse(self, batch: Batch) -> None:
+    def dry_run(self, batch: Batch) -> None:
         """Refuses what `init` and `check_ids` would, with no weight allocated."""
         self._require_fit(batch, trains=True)
         layer, _ = initialization.infer(self.layer, shapes.signature(batch))
 
-        def ranges_of(batch: Batch) -> list[id_checks.IdRange]:
+        def ranges_of(batch: Batch) -> list[SideOutput]:
             stored = layer.named_weights(), layer.named_state()
             weights, state = jax.tree.map(lambda it: jnp.zeros(it.shape, it.dtype), stored)
-            with id_checks.collecting() as id_ranges:
+            with side_outputs.collecting() as found:
                 call_by_path(layer, batch, weights, state, jnp.zeros(2, np.uint32))
-            return id_ranges
+            return side_outputs.of_kind("ids", found)
 
-        id_checks.raise_if_outside(jax.jit(ranges_of)(batch))
+        side_outputs.check_ids(jax.jit(ranges_of)(batch))
 
 
 def count_rows(batch: Batch) -> int:
     return next((len(array) for array in jax.tree.leaves(batch) if array.ndim), 1)
 
 
-def _as_totals(measure: Layer, value: Any, n_rows: int) -> Totals:
+def _as_counted(measure: Layer, value: Any, n_rows: int) -> Counted:
     if isinstance(value, Totals):
+        return Counted(value)
+    if isinstance(value, Counted):
         return value
     if jnp.size(value) != 1:
         raise LayerError(f"{measure.name} must give one number, got {shapes.describe(value)}. Take its mean.")
-    return Totals(jnp.reshape(value, ()).astype(jnp.float32) * n_rows, jnp.float32(n_rows))
+    return Counted(Totals(jnp.reshape(value, ()).astype(jnp.float32) * n_rows, jnp.float32(n_rows)))

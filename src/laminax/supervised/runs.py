@@ -1,20 +1,17 @@
-"""Opening a run that has been trained."""
+"""Rebuilding the model of a run, with the weights of one of its checkpoints."""
 
-import contextlib
-import math
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from laminax import config
+from laminax import trees
 from laminax.arguments import PathLike
-from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
-from laminax.config import bindings, parsing, record
-from laminax.errors import CheckpointError
+from laminax.checkpoints import Checkpoint
+from laminax.config import bindings
 from laminax.layers import Layer
-from laminax.layers.base import files
-from laminax.models.pretrained.remembering import recalling
-from laminax.supervised import trainer_lib
-from laminax.supervised.run_folder import RunFolder
+from laminax.layers.base import loading
+from laminax.models import Pretrained
+from laminax.runs.record import TRAIN
+from laminax.runs.run import Run
+from laminax.supervised.trainer_lib import make_model
 
 __all__ = ["load"]
 
@@ -36,69 +33,36 @@ def load(
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
         overrides: Gin bindings to rebuild the model with.
     """
-    checkpoint = read(run, step)
+    opened = Run.open(run)
+    return load_checkpoint(opened, opened.read(step), model, averaged, overrides)
+
+
+def load_checkpoint(
+    run: Run,
+    checkpoint: Checkpoint,
+    model: Layer | None = None,
+    averaged: bool = True,
+    overrides: Sequence[str] = (),
+) -> Layer:
     if model is None:
-        with configured(run, checkpoint.step) as text, recalling(RunFolder(run).path, models=True):
-            config.parse(bindings=overrides)
-            model = _rebuilt(run, text)
+        with run.recalling_imports(models=True), run.configured(checkpoint.step, overrides):
+            model = _rebuilt(run)
     if averaged:
-        checkpoint.weights |= files.under("average", checkpoint.state)
-    files.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run}")
+        checkpoint.weights |= trees.under("average", checkpoint.state)
+    loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
     return model
 
 
-def require_checkpoints(run: PathLike) -> CheckpointStore:
-    store = CheckpointStore(RunFolder(run).path)
-    if not store.steps():
-        problem = "has no checkpoints/ with a step in it" if os.path.isdir(run) else "does not exist"
-        raise CheckpointError(f"The run folder {run} {problem}.")
-    return store
-
-
-def read(run: PathLike, step: int | str | None = None) -> Checkpoint:
-    """A run's newest whole checkpoint, or the one at `step`, which may be "best"."""
-    store = require_checkpoints(run)
-    if step is None and (newest := store.latest()):
-        return newest
-    if step == "best" and (step := store.best_step()) is None:
-        raise CheckpointError(
-            f"{run} does not rank its checkpoints. Set train.checkpoint_lowest or _highest."
-        )
-    if not isinstance(step, int) or step not in store.steps():
-        raise CheckpointError(f"{run} has no checkpoint at step {step}. It has: {store.steps()}.")
-    return read_checkpoint(store.folder(step))
-
-
-@contextlib.contextmanager
-def configured(run: PathLike, step: float = math.inf) -> Iterator[str]:
-    """Puts in force the bindings that a run had at `step`, and no others, and gives their text."""
-    folder = RunFolder(run)
-    name = folder.config_at(step)
-    if (text := folder.read_text(name)) is None:
-        raise _built_in_python(run, "it has no config.gin")
-    parsing.register_everything()
-    with config.isolated(), bindings.naming_what_is_undefined():
-        parsing.parse_file(folder.path / name, skip_unknown=True)
-        config.bind(f"{trainer_lib.KEY}.output_dir", str(folder.path))  # For inputs that keep files there.
-        yield text
-
-
-def _rebuilt(run: PathLike, config_text: str) -> Layer:
+def _rebuilt(run: Run) -> Layer:
+    if run.record.fine_tuning:
+        return Pretrained(run.record.fine_tuning.description)
     beside_the_model = ("laminax.data.", "laminax.optimizers.", "laminax.supervised.")
-    unstored = [
+    missing = [
         key
-        for key in record.unstored(config_text)
-        if key == f"{trainer_lib.KEY}.model" or not key.startswith(beside_the_model)
+        for key in run.record.given_in_python
+        if key == f"{TRAIN}.model" or not key.startswith(beside_the_model)
     ]
-    if unstored:
-        raise _built_in_python(run, f"its config.gin lacks {', '.join(unstored)}")
-    agent = bindings.value(f"{trainer_lib.KEY}.agent")
-    model = agent(progress=False).model if agent else bindings.value(f"{trainer_lib.KEY}.model")
-    return trainer_lib.make_model(model, mode="eval")
-
-
-def _built_in_python(run: PathLike, reason: str) -> CheckpointError:
-    return CheckpointError(
-        f"{run} was built in Python, so its model cannot be rebuilt: {reason}. "
-        "Use laminax.load(run, model=...)."
-    )
+    if missing:
+        raise run.built_in_python(f"its config.gin lacks {', '.join(missing)}")
+    agent = bindings.value(f"{TRAIN}.agent")
+    return make_model(agent(progress=False).model if agent else bindings.value(f"{TRAIN}.model"), mode="eval")

@@ -117,6 +117,15 @@ class Placement:
             batch,
         )
 
+    def constrain_rows(self, arrays: Tree) -> Tree:
+        """Inside a compiled program: splits rows over the devices, where they divide."""
+
+        def constrain(array: jax.Array) -> jax.Array:
+            divides = self.n_devices > 1 and array.ndim and len(array) % self.n_devices == 0
+            return jax.lax.with_sharding_constraint(array, self.by_rows) if divides else array
+
+        return jax.tree.map(constrain, arrays)
+
 
 def _from_host(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     array = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from laminax import trees
-from laminax.layers.base.by_path import Named
+from laminax.layers.base.calls import Named
 from laminax.supervised.sharding import Placement
 from laminax.trees import Tree
 
@@ -39,7 +39,7 @@ class TrainState:
         return dataclasses.replace(self, **changes)
 
     def shardings(self, placement: Placement) -> "TrainState":
-        """Weights lie as the rules say, as do their averages and the slots of their shape."""
+        """Weights are sharded by the rules. So are their averages, and any slots of the same shape."""
         of_weights = placement.of_weights(self.weights)
 
         def like_its_weight(keys: tuple[Any, ...], array: Any) -> Any:
@@ -56,8 +56,7 @@ class TrainState:
 
     def with_stored(self, named: Mapping[str, Any]) -> "TrainState":
         """The inverse of `beside_weights`. What `named` lacks stays as it is."""
-        leaves = [named.get(name, leaf) for name, leaf in self.beside_weights().items()]
-        view = jax.tree.unflatten(jax.tree.structure(self._stored_view()), leaves)
+        view = trees.with_leaves(self._stored_view(), named)
         return self.replace(layer_state=view.pop("model"), **view)
 
     def _stored_view(self) -> dict[str, Tree]:

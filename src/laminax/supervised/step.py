@@ -5,17 +5,21 @@ Nothing here mentions devices. The batch arrives split over them, so XLA sums th
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from laminax import trees
+from laminax import ops, shapes, trees
+from laminax.arguments import require_counts
+from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers import Dropout, Totals
-from laminax.layers.base.by_path import Named
-from laminax.layers.base.id_checks import IdRange
+from laminax.layers.base import side_outputs, tree
+from laminax.layers.base.calls import Named
+from laminax.layers.base.side_outputs import SideOutput
+from laminax.ops import policy
 from laminax.optimizers import Optimizer
 from laminax.supervised.feeds import Batch
 from laminax.supervised.objective import Objective, count_rows
@@ -23,14 +27,43 @@ from laminax.supervised.state import TaskState, TrainState
 from laminax.trees import Tree
 
 
-class Report(NamedTuple):
-    """What a step tells the host."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hyperparameters:
+    """The optimizer's settings, then the dropout rates, in one array: changing them compiles nothing."""
 
+    values: Any
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})  # Of the optimizer's settings.
+    uses_dropout: tuple[bool, ...] = dataclasses.field(metadata={"static": True})  # For each of `dropouts`.
+
+
+class Statistics(NamedTuple):
+    """The first three add up over several updates. The others are those of the last."""
+
+    n_updates: Any
+    n_applied: Any  # An update changes nothing if something was not finite, or an id was out of range.
+    loss_sum: Any  # Over those that were applied.
     loss: Any
-    gradients_l2: Any
-    weights_l2: Any
-    is_applied: Any  # False if something was not finite or an id was out of range: then nothing changed.
     first_bad_gradient: Any  # An index into `TrainStep.trainable`, or -1.
+    gradients_l2: Any
+    weights_l2: Any = 0.0
+    stop_votes: Any = 0.0
+
+
+class Report(NamedTuple):
+    """What one update or several tell the host."""
+
+    statistics: jax.Array  # One array, since each one costs the host a transfer.
+    logged: dict[str, jax.Array]  # A sum and its weight, for each name that a layer logs.
+    id_ranges: list[SideOutput]
+
+    def followed_by(self, later: "Report") -> "Report":
+        are_valid, adds = side_outputs.ids_are_valid(self.id_ranges), jnp.arange(len(self.statistics)) < 3
+        return Report(
+            jnp.where(adds, self.statistics + later.statistics, later.statistics),
+            jax.tree.map(jnp.add, self.logged, later.logged),
+            jax.tree.map(functools.partial(jnp.where, are_valid), later.id_ranges, self.id_ranges),
+        )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +77,12 @@ class TrainStep:
     precision: str = "float32"
     ema_decay: float | None = None
 
+    def __post_init__(self) -> None:
+        if self.ema_decay is not None and not 0 <= self.ema_decay < 1:
+            raise ConfigError(f"ema_decay is at least 0 and less than 1, got {self.ema_decay}.")
+        require_counts("Loop", n_microbatches=self.n_microbatches)
+        policy.check(precision=self.precision)
+
     @functools.cached_property
     def trainable(self) -> list[str]:
         weights = self.objective.layer.named_weights()
@@ -51,36 +90,65 @@ class TrainStep:
             it for it in self.optimizer.trainable(weights) if jnp.issubdtype(weights[it].dtype, jnp.inexact)
         ]
 
+    @functools.cached_property
+    def dropouts(self) -> list[Dropout]:
+        return [it for it in tree.layers(self.objective.layer) if isinstance(it, Dropout)]
+
     def __call__(
+        self, state: TrainState, batch: Batch, settings: Hyperparameters, stop_votes: jax.Array | None = None
+    ) -> tuple[TrainState, Report]:
+        """One update. `stop_votes` says which devices' processes have had a signal, and all are told."""
+        state, report = self._update(state, batch, settings)
+        return state, self._completed(report, state, False if stop_votes is None else stop_votes.any())
+
+    def repeat(
         self,
         state: TrainState,
-        batch: Batch,
-        opt_params: Mapping[str, Any],
-        dropout_rates: Mapping[Dropout, Any] | None = None,
-    ) -> tuple[TrainState, Report, list[IdRange]]:
-        task = state.tasks[self.task_index]
-        weights, layer_state = state.weights | task.loss_weights, state.layer_state | task.loss_state
-        lent = {id(layer): rate for layer, rate in (dropout_rates or {}).items()}
-        key = random.derive(state.key, state.step)
+        settings: Hyperparameters,
+        n_updates: Any,
+        batch_at: Callable[[Any, TrainState], Batch],
+    ) -> tuple[TrainState, Report]:
+        """Updates on `batch_at(0, state)`, `batch_at(1, state)` and so on. `n_updates` may be traced."""
+        update = jax.jit(lambda index, state: self._update(state, batch_at(index, state), settings))
 
-        loss, grads, new_layer_state, id_ranges = self._gradients(weights, layer_state, batch, key, lent)
+        def advance(index: jax.Array, carry: tuple[TrainState, Report]) -> tuple[TrainState, Report]:
+            state, report = update(index, carry[0])
+            return state, carry[1].followed_by(report)
 
+        first = jnp.int32(0)
+        empty = jax.tree.map(lambda it: jnp.zeros(it.shape, it.dtype), update.eval_shape(first, state)[1])
+        state, report = jax.lax.fori_loop(first, jnp.int32(n_updates), advance, (state, empty))
+        return state, self._completed(report, state, False)
+
+    def _completed(self, report: Report, state: TrainState, stops: Any) -> Report:
+        weights = state.weights | state.tasks[self.task_index].loss_weights
+        last = jnp.array([trees.norm([weights[path] for path in self.trainable]), stops], jnp.float32)
+        return report._replace(statistics=jnp.concat([report.statistics, last]))
+
+    def _update(
+        self, state: TrainState, batch: Batch, settings: Hyperparameters
+    ) -> tuple[TrainState, Report]:
+        opt_params = {name: settings.values[index] for index, name in enumerate(settings.names)}
+        rates = {
+            id(layer): settings.values[len(opt_params) + index]
+            for index, layer in enumerate(self.dropouts)
+            if settings.uses_dropout[index]
+        }
+        loss, grads, layer_state, found = self._gradients(state, batch, rates)
         squares = jnp.array([trees.inner_product(grads[path], grads[path]) for path in self.trainable])
         first_bad = jnp.argmax(jnp.append(~jnp.isfinite(squares), True))
-        is_applied = jnp.isfinite(loss) & (first_bad == len(squares))
-        for found in id_ranges:
-            is_applied &= (found.extremes.min() >= 0) & (found.extremes.max() < found.limit)
+        is_applied = jnp.isfinite(loss) & (first_bad == len(squares)) & side_outputs.ids_are_valid(found)
 
         def update(state: TrainState) -> TrainState:
-            return self._updated(state, grads, new_layer_state, opt_params)
+            return self._updated(state, grads, layer_state, opt_params)
 
         # With `where` in place of `cond`, XLA would copy every weight and slot before updating it.
         state = jax.lax.cond(is_applied, update, lambda unchanged: unchanged, state)
-
-        weights = state.weights | state.tasks[self.task_index].loss_weights
-        norms = jnp.sqrt(squares.sum()), trees.norm([weights[path] for path in self.trainable])
-        report = Report(loss, *norms, is_applied, jnp.where(first_bad == len(squares), -1, first_bad))
-        return state.replace(step=state.step + 1), report, id_ranges
+        first_bad = jnp.where(first_bad == len(squares), -1, first_bad)
+        numbers = 1, is_applied, jnp.where(is_applied, loss, 0), loss, first_bad, jnp.sqrt(squares.sum())
+        logged = jax.tree.map(lambda it: jnp.where(is_applied, it, 0), side_outputs.sums_and_weights(found))
+        report = Report(jnp.array(numbers, jnp.float32), logged, side_outputs.of_kind("ids", found))
+        return state.replace(step=state.step + 1), report
 
     def _updated(
         self, state: TrainState, grads: Named, layer_state: Named, opt_params: Mapping[str, Any]
@@ -108,51 +176,32 @@ class TrainStep:
         )
 
     def _gradients(
-        self, weights: Named, layer_state: Named, batch: Batch, key: jax.Array, lent: Mapping[int, Any]
-    ) -> tuple[jax.Array, Named, Named, list[IdRange]]:
-        moving = {path: weights[path] for path in self.trainable}
+        self, state: TrainState, batch: Batch, rates: Mapping[int, Any]
+    ) -> tuple[jax.Array, Named, Named, list[SideOutput]]:
+        """The loss, its gradients, the new layer state and the side outputs."""
+        task, key = state.tasks[self.task_index], random.derive(state.key, state.step)
+        weights, layer_state = state.weights | task.loss_weights, state.layer_state | task.loss_state
+        options = {"step": state.step + 1, "precision": self.precision, "extra_state": rates}
 
-        def of_part(layer_state: Named, part: Batch, key: jax.Array, is_whole: bool) -> Tree:
-            def value(moving: Named) -> tuple[jax.Array, Tree]:
-                (totals,), new_state, id_ranges = self.objective(
-                    part, weights | moving, layer_state, key, precision=self.precision, own_state=lent
+        def differentiate(
+            loss_of: Callable[..., Any], part: Batch, layer_state: Named, key: jax.Array
+        ) -> Tree:
+            def run(moving: Named) -> tuple[jax.Array, Tree]:
+                (counted,), new_state, found = self.objective(
+                    part, weights | moving, layer_state, key, **options
                 )
-                return self.objective.finish(0, totals) if is_whole else totals.sum, (
-                    totals,
-                    new_state,
-                    id_ranges,
-                )
+                return loss_of(counted, side_outputs.total_loss(found)), (counted, new_state, found)
 
-            grads, (totals, new_state, id_ranges) = jax.grad(value, has_aux=True)(moving)
-            return (grads, totals), new_state, id_ranges
+            return jax.grad(run, has_aux=True)({path: weights[path] for path in self.trainable})
 
         if self.n_microbatches == 1:
-            (grads, totals), layer_state, id_ranges = of_part(layer_state, batch, key, is_whole=True)
-            return self.objective.finish(0, totals), grads, layer_state, id_ranges
-
-        def accumulate(carry: Tree, scanned: tuple[jax.Array, Batch]) -> tuple[Tree, list[IdRange]]:
-            (sums, layer_state), (index, part) = carry, scanned
-            more, layer_state, id_ranges = of_part(
-                layer_state, part, random.derive(key, index), is_whole=False
+            results = differentiate(lambda counted, added: counted.value + added, batch, layer_state, key)
+            grads, (counted, layer_state, found) = results
+        else:
+            grads, counted, layer_state, found = _accumulate(
+                differentiate, batch, self.n_microbatches, layer_state, key
             )
-            return (jax.tree.map(jnp.add, sums, more), layer_state), id_ranges
-
-        parts, rest = _microbatches(batch, self.n_microbatches)
-        first = jax.tree.map(lambda array: array[0], parts)
-        shapes = jax.eval_shape(lambda: of_part(layer_state, first, key, is_whole=False)[0])
-        zeros = jax.tree.map(lambda it: jnp.zeros(it.shape, jnp.promote_types(it.dtype, jnp.float32)), shapes)
-        carry, id_ranges = jax.lax.scan(
-            accumulate, (zeros, layer_state), (jnp.arange(count_rows(parts)), parts)
-        )
-        if count_rows(rest):
-            carry, more_ranges = accumulate(carry, (jnp.asarray(count_rows(parts)), rest))
-            id_ranges += more_ranges
-        (grads, totals), layer_state = carry
-        # Dividing once, by the weight of the whole batch, keeps unequally padded parts exact.
-        loss, scale = jax.value_and_grad(lambda it: self.objective.finish(0, Totals(it, totals.weight)))(
-            totals.sum
-        )
-        return loss, jax.tree.map(lambda grad: grad * scale, grads), layer_state, id_ranges
+        return counted.value + side_outputs.total_loss(found), grads, layer_state, found
 
     def _averaged(self, state: TrainState, weights: Named) -> Named:
         if self.ema_decay is None:
@@ -162,11 +211,53 @@ class TrainStep:
         return {path: mean + share * (weights[path] - mean) for path, mean in state.average.items()}
 
 
-def _microbatches(batch: Batch, n_parts: int) -> tuple[Batch, Batch]:
-    """Equal parts, stacked, and the rows left over. Each part takes its rows from every device's."""
-    size = -(-count_rows(batch) // n_parts)
-    n_whole = count_rows(batch) // size
-    parts = jax.tree.map(
-        lambda x: x[: size * n_whole].reshape(size, n_whole, *x.shape[1:]).swapaxes(0, 1), batch
-    )
-    return parts, jax.tree.map(lambda x: x[size * n_whole :], batch)
+def _accumulate(
+    differentiate: Callable[..., Tree], batch: Batch, n_parts: int, layer_state: Named, key: jax.Array
+) -> Tree:
+    """The whole batch's gradients, totals, layer state and side outputs, from one part of it at a time."""
+    n_rows = count_rows(batch)
+    if any(len(x) != n_rows for x in jax.tree.leaves(batch) if x.ndim):
+        raise ConfigError(
+            f"n_microbatches needs arrays with one number of rows, got {shapes.describe(batch)}."
+        )
+    size = -(-n_rows // n_parts)
+    n_whole = n_rows // size
+
+    def rows(function: Callable[[jax.Array], jax.Array], of: Batch = batch) -> Batch:
+        return jax.tree.map(lambda x: function(x) if x.ndim else x, of)
+
+    # Each part takes its rows from every device's.
+    parts = rows(lambda x: x[: size * n_whole].reshape(size, n_whole, *x.shape[1:]).swapaxes(0, 1))
+    probe = functools.partial(differentiate, lambda counted, _: counted.totals.sum, rows(lambda x: x[:size]))
+    grad_shapes, (counted_shapes, _, found_shapes) = jax.eval_shape(probe, layer_state, key)
+
+    def over_parts(scale: Any) -> Tree:
+        def add(carry: Tree, index: Any, part: Batch) -> Tree:
+            share = count_rows(part) / n_rows
+            grads, (counted, new_state, found) = differentiate(
+                lambda counted, added: scale * counted.totals.sum + share * added,
+                *(part, carry[1], random.derive(key, index)),
+            )
+            found = [it if it.kind == "ids" else jax.tree.map(lambda x: share * x, it) for it in found]
+            return (jax.tree.map(jnp.add, carry[0], (grads, counted)), new_state), found
+
+        sums = jax.tree.map(
+            lambda it: ops.upcast(jnp.zeros(it.shape, it.dtype)), (grad_shapes, counted_shapes)
+        )
+        carry, found = jax.lax.scan(
+            lambda carry, at: add(carry, at, rows(lambda x: x[at], parts)),
+            (sums, layer_state),
+            jnp.arange(n_whole),
+        )
+        if n_rows % size:
+            carry, more = add(carry, n_whole, rows(lambda x: x[size * n_whole :]))
+            found += more
+        return *carry[0], carry[1], found
+
+    # Scaling once, by the weight of the whole batch, keeps unequally padded parts exact.
+    grads, counted, new_state, found = over_parts(1.0)
+    scale = jax.grad(lambda total: counted.finish(Totals(total, counted.totals.weight)))(counted.totals.sum)
+    if side_outputs.of_kind("loss", found_shapes):
+        # An added loss must not be scaled. XLA cuts the first pass down to what the scale depends on.
+        return over_parts(scale)
+    return jax.tree.map(lambda grad: grad * scale, grads), counted, new_state, found

@@ -9,8 +9,9 @@ from laminax.errors import CheckpointError
 from laminax.layers.base import initialization
 from laminax.models import Description, Pretrained, from_pretrained
 from laminax.models.pretrained import sources, weights
-from laminax.models.pretrained.families import BERT_FAMILY
-from laminax.models.pretrained.family import to_ours
+from laminax.models.pretrained.families.bert import FAMILY as BERT_FAMILY
+from laminax.models.pretrained.family import read_config
+from laminax.models.pretrained.weights import to_ours
 from tests.models.pretrained import samples
 
 pytestmark = pytest.mark.peers
@@ -59,9 +60,9 @@ def test_every_variable_is_mapped_with_the_right_shape_or_skipped_for_a_reason(s
     folder = shared_data / "tf_checkpoints/index_only" / name
     shapes = list_tensorflow_variables(folder)
     labels = tuple(map(str, range(shapes["output_bias"][0]))) if task == "classification" else ()
-    settings = BERT_FAMILY.read_settings(sources.find(folder).config, name)
-    places = BERT_FAMILY.body(settings["n_layers"]) | BERT_FAMILY.heads[task]
-    placed, skipped = weights.place_names(shapes, BERT_FAMILY, places)
+    _, settings = read_config(sources.find(folder))
+    places = BERT_FAMILY.weight_names(settings) | BERT_FAMILY.heads[task]
+    placed, skipped = weights.match_names(shapes, BERT_FAMILY, places)
     print(f"{name}: {len(placed)} mapped, {len(skipped)} skipped")
 
     found = {}

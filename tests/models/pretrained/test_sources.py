@@ -2,7 +2,7 @@ import json
 import shutil
 import types
 
-import huggingface_hub.constants
+import huggingface_hub.utils
 import pytest
 from huggingface_hub import errors
 
@@ -15,49 +15,39 @@ NAME, COMMIT = "owner/tiny", "a" * 40
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Serves one model into a cache that is laid out as the real one is."""
+    """Serves one model through the two calls of the library, with a cache as it keeps one."""
     spare = {"pytorch_model.bin": "", "tf_model.h5": "", "onnx/model.onnx": "", "tokenizer_config.json": {}}
-    hub = types.SimpleNamespace(
-        folder=write_bert(tmp_path / "remote", files=spare), fetched=[], is_up=True, n_listings=0
-    )
-    cache = tmp_path / "cache" / "models--owner--tiny"
+    hub = types.SimpleNamespace(folder=write_bert(tmp_path / "remote", files=spare), fetched=[], is_up=True)
+    cached = tmp_path / "cache" / COMMIT
 
-    def answer(name, file="config.json"):
+    def require(name, file="."):
         if not hub.is_up:
-            raise ConnectionError("Network is unreachable")
-        url = types.SimpleNamespace(path=f"/{name}/resolve/main/{file}")
-        response = types.SimpleNamespace(status_code=404, headers={}, request=None, url=url)
+            raise errors.LocalEntryNotFoundError("The cache lacks it.") from ConnectionError(
+                "Network is unreachable"
+            )
+        response = types.SimpleNamespace(status_code=404, headers={}, request=None)
         if name != NAME:
             raise errors.RepositoryNotFoundError("Not found", response=response)
         if not (hub.folder / file).exists():
             raise errors.RemoteEntryNotFoundError("Not found", response=response)
 
-    def metadata(url, timeout):
-        assert timeout
-        answer(NAME)
-
-    def list_files(name, revision):
-        hub.n_listings += 1
-        answer(name)
-        return [path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*")]
-
     def download(name, file, revision):
-        try:
-            answer(name, file)
-        except ConnectionError as error:
-            if (kept := cache / "snapshots" / COMMIT / file).exists():
-                return kept
-            raise errors.LocalEntryNotFoundError("The cache lacks the file.") from error
+        assert revision == COMMIT
+        require(name, file)
         hub.fetched.append(file)
-        for folder in (cache / "refs", cache / "snapshots" / COMMIT):
-            folder.mkdir(parents=True, exist_ok=True)
-        (cache / "refs" / "main").write_text(COMMIT)
-        return shutil.copy(hub.folder / file, cache / "snapshots" / COMMIT)
+        return shutil.copy(hub.folder / file, cached)
 
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(cache.parent))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", list_files)
+    def snapshot(name, revision, allow_patterns, tqdm_class):
+        if hub.is_up or not cached.exists():
+            require(name)
+            cached.mkdir(parents=True, exist_ok=True)
+            files = sorted(path.relative_to(hub.folder).as_posix() for path in hub.folder.rglob("*.*"))
+            for file in huggingface_hub.utils.filter_repo_objects(files, allow_patterns=allow_patterns):
+                download(name, file, COMMIT)
+        return str(cached)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", metadata)
     return hub
 
 
@@ -67,14 +57,12 @@ def test_only_the_needed_files_are_fetched_and_then_serve_offline(hub):
     hub.is_up = False
     model, tokenizer = from_pretrained(NAME)
     assert (model.description.max_len, tokenizer.encode("work")) == (16, [2, 6, 3])
-    assert hub.n_listings == 1, "a listing retries for a long time, so none is tried offline"
 
 
 def test_a_first_download_that_fails_gives_its_reason(hub):
     hub.is_up = False
     with pytest.raises(CheckpointError, match=r"Cannot download .*\(Network is unreachable\)"):
         from_pretrained(NAME)
-    assert hub.n_listings == 0
 
 
 def test_a_repository_with_no_config_is_not_called_absent(hub):
@@ -84,7 +72,7 @@ def test_a_repository_with_no_config_is_not_called_absent(hub):
 
 
 def test_a_reply_that_is_not_json_is_not_blamed_on_the_name(hub, monkeypatch):
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: json.loads("<html>"))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda name, **options: json.loads("<html>"))
     with pytest.raises(CheckpointError, match="Cannot download"):
         from_pretrained(NAME)
 

@@ -13,7 +13,7 @@ from laminax.errors import ConfigError, DataError, LayerError
 from laminax.supervised.decoding import autoregressive_sample as sample
 from laminax.supervised.decoding import autoregressive_sample_stream as stream
 from laminax.supervised.decoding import beam_search
-from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.decoding.traits import ModelTraits
 from tests.supervised.decoding.helpers import TOKENS, FullPass, bigram, randomized
 
 ODDS = np.array([0.05, 0.4, 0.1, 0.3, 0.15])
@@ -257,5 +257,5 @@ def test_traxs_copy_models_copy(shared_data, file, build, inputs, max_length, ex
     ids=lambda layer: layer.name,
 )
 def test_any_layer_that_can_look_back_without_a_cache_calls_for_the_trial(layer):
-    assert not Traits.of(tl.Serial(COUNTING, tl.CausalConv(5), tl.Relu())).needs_check
-    assert Traits.of(tl.Serial(COUNTING, layer)).needs_check
+    assert not ModelTraits.of(tl.Serial(COUNTING, tl.CausalConv(5), tl.Relu())).needs_check
+    assert ModelTraits.of(tl.Serial(COUNTING, layer)).needs_check

@@ -9,8 +9,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from laminax.data.tables.rows import MAX_COLUMNS, MAX_SHEET_ROWS, cell_text, shown, to_json
-from laminax.errors import DataError
-from laminax.extras import import_extra
+from laminax.errors import DataError, import_extra
 from laminax.files import failing_as
 
 _MAX_CELL_CHARS = 32_767

@@ -15,8 +15,7 @@ from typing import IO, Any
 from laminax.data.input_files import open_bytes
 from laminax.data.tables.grids import Record, check_width, find_header, table_from_grid, take_sample
 from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_cell_sizes, error_at, listed
-from laminax.errors import DataError
-from laminax.extras import import_extra
+from laminax.errors import DataError, import_extra
 from laminax.files import MAX_EXPANSION, failing_as, unpacked_size, unpacking_limit
 
 _MAX_UNPACKED_BYTES = 1 << 30

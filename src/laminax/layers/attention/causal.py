@@ -1,23 +1,27 @@
 """Attention in which no position sees a later one."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers.attention.kernel import attend, attend_causally, merge_heads, split_heads
 from laminax.layers.attention.masked import head_width
 from laminax.layers.attention.positions import RotaryPositionalEncoding
 from laminax.layers.base import Fn, Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import POSITIONWISE, Traits
 from laminax.layers.combinators import Branch, Composite, Parallel
 from laminax.layers.core import Dense, Dropout
 from laminax.layers.core.linear import JoinedDense
+from laminax.layers.core.noise import attention_dropout
+from laminax.ops import merge_heads, split_heads
+from laminax.shapes import Heads, Sequences
 
-KeysAndValues = tuple[jax.Array, jax.Array]
+Projections = tuple[Sequences, Sequences, Sequences]  # Queries, keys and values.
+KeysAndValues = tuple[Heads, Heads]
 
 
 @configurable
@@ -28,6 +32,8 @@ class DotProductCausalAttention(Layer):
     `predict` mode it remembers the keys and values of up to `max_inference_length` positions.
     """
 
+    traits = Traits("cached")
+
     def __init__(
         self, dropout: float = 0.0, max_inference_length: int = 2048, mode: str = "train", *, n_heads: int = 1
     ) -> None:
@@ -35,50 +41,41 @@ class DotProductCausalAttention(Layer):
         self.dropout = Dropout(dropout, mode=mode)
         self._max_inference_length, self._mode, self._n_heads = max_inference_length, mode, n_heads
 
-    def forward(self, inputs: Any) -> jax.Array:
-        return merge_heads(attend_causally(*self._heads(inputs), self.dropout))
+    def forward(self, inputs: Projections) -> Sequences:
+        return merge_heads(ops.attend_causally(*self._heads(inputs), attention_dropout(self.dropout)))
 
-    def init_cache(self, inputs: Any, capacity: int | None) -> KeysAndValues:
+    def init_cache(self, inputs: Projections, capacity: int | None) -> KeysAndValues:
         _, *parts = self._heads(inputs)
         capacity = capacity or self._max_inference_length
         keys, values = (jnp.zeros((*x.shape[:-2], capacity, x.shape[-1]), x.dtype) for x in parts)
         return keys, values
 
-    def decode(self, inputs: Any, cache: KeysAndValues, cursor: Cursor) -> tuple[jax.Array, KeysAndValues]:
+    def decode(
+        self, inputs: Projections, cache: KeysAndValues, cursor: Cursor
+    ) -> tuple[Sequences, KeysAndValues]:
         queries, *new = self._heads(inputs)
         capacity = cache[0].shape[-2]
         cursor.require_room(capacity, "max_inference_length")
-        keys, values = (_written(held, part, cursor) for held, part in zip(cache, new, strict=True))
+        keys, values = (_updated_cache(held, part, cursor) for held, part in zip(cache, new, strict=True))
+        dropout = attention_dropout(self.dropout)
         if cursor.is_first:  # The rest of the cache is empty, so there is no need to score it.
-            return merge_heads(attend_causally(queries, new[0], new[1])), (keys, values)
-        return merge_heads(_attend_to_cache(queries, keys, values, cursor.positions)), (keys, values)
+            return merge_heads(ops.attend_causally(queries, new[0], new[1], dropout)), (keys, values)
+        return merge_heads(ops.attend_to_cache(queries, keys, values, cursor.positions, dropout)), (
+            keys,
+            values,
+        )
 
-    def _heads(self, inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _heads(self, inputs: Projections) -> tuple[Heads, Heads, Heads]:
         queries, keys, values = inputs
         queries = split_heads(queries, self._n_heads)
         n_kv_heads = keys.shape[-1] // queries.shape[-1]
         return queries, split_heads(keys, n_kv_heads), split_heads(values, n_kv_heads)
 
 
-def _written(held: jax.Array, new: jax.Array, cursor: Cursor) -> jax.Array:
+def _updated_cache(held: Heads, new: Heads, cursor: Cursor) -> Heads:
     """`held[batch, heads, capacity, width]`, with `new` at the cursor."""
     write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=-2)
     return write(held, new, 0) if cursor.is_first else jax.vmap(write)(held, new, cursor.start)
-
-
-@jax.jit  # So that uncompiled calls do not compile the `cond` afresh each time.
-def _attend_to_cache(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array
-) -> jax.Array:
-    def over(length: int) -> jax.Array:
-        visible = jnp.arange(length) <= positions[:, None, :, None]
-        return attend(queries, keys[..., :length, :], values[..., :length, :], visible)
-
-    # On a CPU a slice is a copy, which pays only while the cache is nearly empty. The `cond` also stops XLA
-    # from fusing the cache's update into the products, for which it would copy the whole cache at each step.
-    capacity = keys.shape[-2]
-    few = max(capacity // 8, 1)
-    return jax.lax.cond(positions.max() < few, lambda: over(few), lambda: over(capacity))
 
 
 @configurable
@@ -127,13 +124,13 @@ def SplitIntoHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
         heads = split_heads(x, n_heads)
         return heads.reshape(-1, *heads.shape[-2:]) if merged_batch_and_head else heads
 
-    return Fn("SplitIntoHeads", split)
+    return Fn("SplitIntoHeads", split, traits=POSITIONWISE)
 
 
 @configurable
 def MergeHeads(n_heads: int, merged_batch_and_head: bool = True) -> Layer:
     """The inverse of `SplitIntoHeads`."""
-    return Fn("MergeHeads", lambda x: merge_heads(x.reshape(-1, n_heads, *x.shape[-2:])))
+    return Fn("MergeHeads", lambda x: merge_heads(x.reshape(-1, n_heads, *x.shape[-2:])), traits=POSITIONWISE)
 
 
 @configurable

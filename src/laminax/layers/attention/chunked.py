@@ -5,20 +5,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from laminax import shapes
+from laminax import ops, shapes
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers import precision
 from laminax.layers.attention import windows
-from laminax.layers.attention.kernel import merge_heads, split_heads
-from laminax.layers.attention.windows import Items
+from laminax.layers.attention.windows import Memory
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import Traits
 from laminax.layers.core import Dropout
 from laminax.layers.core.linear import require_width
+from laminax.layers.core.noise import attention_dropout
 from laminax.layers.initializers import GLOROT_UNIFORM, filled
+from laminax.ops import merge_heads, split_heads
+from laminax.shapes import Heads, Sequences
 
 # Scores for what a query should not see. It falls back on each only if it has nothing better.
 _ITSELF, _PADDING, _FORBIDDEN = -1e5, -1e9, -1e30
@@ -85,6 +87,10 @@ class SelfAttention(Layer):
         if causal and chunk_len and (n_chunks_after > 0 or n_chunks_before > 1):
             self.decodes_by_full_passes = True
 
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits("cached" if self._causal else "any")
+
     def init_weights_and_state(self, input_signature: Any) -> None:
         n_heads, d_model = self._n_heads, self._vectors_and_mask(input_signature)[0].shape[-1]
 
@@ -98,15 +104,15 @@ class SelfAttention(Layer):
             *(filled((n_heads, width), 0) for width in widths if self._has_bias),
         )
 
-    def forward(self, inputs: Any) -> jax.Array:
-        queries, items = self._project(inputs, jnp.arange(self.rows_and_length(inputs)[1])[None])
-        return self._output(self._mix(queries, items))
+    def forward(self, inputs: Any) -> Sequences:
+        queries, memory = self._project(inputs, jnp.arange(self.rows_and_length(inputs)[1])[None])
+        return self._output(self._mix(queries, memory))
 
     def init_cache(self, inputs: Any, capacity: int | None) -> Any:
         if not self._causal:
             return ()
-        _, items = self._project(inputs, jnp.zeros(self.rows_and_length(inputs), jnp.int32))
-        return windows.empty_ring(items, self._window or capacity or self._mem_len)
+        _, memory = self._project(inputs, jnp.zeros(self.rows_and_length(inputs), jnp.int32))
+        return windows.empty_ring(memory, self._window or capacity or self._mem_len)
 
     def decode(self, inputs: Any, cache: Any, cursor: Cursor) -> tuple[jax.Array, Any]:
         if not self._causal:  # As in an encoder, each call holds the whole sequence.
@@ -114,10 +120,10 @@ class SelfAttention(Layer):
         if not self._window:
             cursor.require_room(cache.keys.shape[2], "predict_mem_len")
         queries, new = self._project(inputs, cursor.positions)
-        ring = windows.written_to_ring(cache, new, cursor)
+        ring = windows.write_to_ring(cache, new, cursor)
         if cursor.is_first and not self.decodes_by_full_passes:
             return self._output(self._mix(queries, new)), ring
-        # Several new items may push out of the ring some that the first of them still sees.
+        # Several new positions may push out of the ring some that the first of them still sees.
         seen = (
             ring if cursor.length == 1 else jax.tree.map(lambda *both: jnp.concat(both, axis=2), cache, new)
         )
@@ -136,11 +142,11 @@ class SelfAttention(Layer):
             raise LayerError(f"needs a mask of shape {list(x.shape[:2])}, got {shapes.describe(mask)}.")
         return x, mask
 
-    def _project(self, inputs: Any, positions: jax.Array) -> tuple[jax.Array, Items]:
+    def _project(self, inputs: Any, positions: jax.Array) -> tuple[jax.Array, Memory]:
         x, mask = self._vectors_and_mask(inputs)
         kernels, biases = self.weights[: len(self._widths)], self.weights[len(self._widths) + 1 :]
         require_width(x, kernels[0].shape[1])
-        heads = split_heads(precision.matmul(x, merge_heads(jnp.concat(kernels, axis=-1))), self._n_heads)
+        heads = split_heads(ops.matmul(x, merge_heads(jnp.concat(kernels, axis=-1))), self._n_heads)
         if biases:
             heads += jnp.concat(biases, axis=-1)[:, None]
         d_qk, d_v = self._widths["query"], self._widths["value"]
@@ -148,42 +154,38 @@ class SelfAttention(Layer):
         if self._share_qk:
             keys = queries * jax.lax.rsqrt(jnp.mean(queries * queries, axis=-1, keepdims=True) + 1e-6)
         mask = jnp.ones(positions.shape, bool) if mask is None else mask.reshape(x.shape[:2]).astype(bool)
-        return queries, Items(keys, values, positions[:, None], mask[:, None])
+        return queries, Memory(keys, values, positions[:, None], mask[:, None])
 
-    def _mix(self, queries: jax.Array, items: Items) -> jax.Array:
+    def _mix(self, queries: Heads, memory: Memory) -> Heads:
         """The attended values of a whole sequence."""
         if self._chunk_len is None:
-            return self._attend(queries, items.positions, items)[0]
-        whole_chunks = windows.filled_out(queries, items, self._chunk_len)
+            return self._attend(queries, memory.positions, memory)[0]
+        whole_chunks = windows.pad_to_multiple(queries, memory, self._chunk_len)
         attended, _ = windows.attend_in_chunks(
             self._attend, *whole_chunks, self._chunk_len, *self._neighbours
         )
         return attended[:, :, : queries.shape[2]]
 
-    def _scores(self, queries: jax.Array, positions: jax.Array, items: Items) -> jax.Array:
-        scores = precision.contract("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, items.keys)
-        return precision.widened(scores)
+    def _position_bias(self, here: jax.Array, there: jax.Array) -> Any:
+        """What is added to the score of a query at `here` for a key at `there`."""
+        return 0.0
 
     def _attend(
-        self, queries: jax.Array, positions: jax.Array, items: Items, window: int | None = None
-    ) -> tuple[jax.Array, jax.Array]:
-        here, there = positions[..., :, None], items.positions[..., None, :]
-        scores = self._scores(queries, positions, items)
+        self, queries: Heads, positions: jax.Array, memory: Memory, window: int | None = None
+    ) -> tuple[Heads, jax.Array]:
+        here, there = positions[..., :, None], memory.positions[..., None, :]
+        bias = self._position_bias(here, there)
         if self._share_qk:  # A query's own key would otherwise always be its best match.
-            scores = jnp.where(here == there, _ITSELF, scores)
+            bias = jnp.where(here == there, _ITSELF, bias)
         if self.n_in == 2:
-            scores = jnp.where(items.mask[..., None, :], scores, _PADDING)
+            bias = jnp.where(memory.mask[..., None, :], bias, _PADDING)
         is_allowed = there <= here if self._causal else there != windows.NOWHERE
         if window and self._chunk_len:
             is_allowed &= there >= (here // self._chunk_len + 1) * self._chunk_len - window
-        scores = jnp.where(is_allowed, scores, _FORBIDDEN)
-        probabilities = jax.nn.softmax(scores)
-        if self.attention_dropout:
-            probabilities = self.attention_dropout(probabilities)
-        attended = precision.contract("...qk,...kd->...qd", probabilities, items.values)
-        return attended, jax.nn.logsumexp(scores, axis=-1)
+        bias, dropout = jnp.where(is_allowed, bias, _FORBIDDEN), attention_dropout(self.attention_dropout)
+        return ops.attend_with_log_totals(queries, memory.keys, memory.values, bias, dropout)
 
-    def _output(self, attended: jax.Array) -> jax.Array:
+    def _output(self, attended: Heads) -> Sequences:
         kernel = self.weights[len(self._widths)]
-        outputs = precision.matmul(merge_heads(attended), kernel.reshape(-1, kernel.shape[-1]))
+        outputs = ops.matmul(merge_heads(attended), kernel.reshape(-1, kernel.shape[-1]))
         return self.output_dropout(outputs) if self.output_dropout else outputs

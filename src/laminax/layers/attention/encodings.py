@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from laminax import shapes
+from laminax import ops, shapes
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.attention.positions import PositionReader, turned
+from laminax.layers.attention.positions import PositionReader
+from laminax.layers.base.calls import can_fuse
 from laminax.layers.core import Dropout
 from laminax.layers.initializers import Initializer, RandomNormalInitializer
+from laminax.shapes import Positions, Sequences
 
 _STANDARD_NORMAL = RandomNormalInitializer(1.0)
 
@@ -43,7 +45,7 @@ class SinCosPositionalEncoding(PositionReader):
         self._add_offset, self._one_in, self._mode = add_offset, start_from_zero_one_in, mode
         self.dropout = Dropout(dropout, dropout_broadcast_dims, mode) if dropout else None
 
-    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def at(self, x: Sequences, positions: Positions) -> Sequences:
         if self.mode == "train" and self._add_offset:
             offset, lot = jax.random.randint(self.rng, (2,), 0, np.array([self._add_offset, self._one_in]))
             positions += jnp.where(lot == 0, 0, offset)
@@ -65,6 +67,7 @@ class AxialPositionalEncoding(PositionReader):
     `dropout_broadcast_dims` are axes of the former.
     """
 
+    traits = PositionReader.traits
     _limit_name = "the size of its grid"
 
     def __init__(
@@ -101,12 +104,12 @@ class AxialPositionalEncoding(PositionReader):
             raise LayerError(f"needs sequences, or grids of {list(self._shape)}; got {shapes.describe(x)}.")
         return super().forward(x.reshape(x.shape[0], -1, x.shape[-1])).reshape(x.shape)
 
-    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def at(self, x: Sequences, positions: Positions) -> Sequences:
         if x.shape[-1] != sum(self._d_embs):
             raise LayerError(f"needs d_embs that sum to the width, {x.shape[-1]}; got {list(self._d_embs)}.")
         places = zip(self.weights, jnp.unravel_index(positions, self._shape), strict=True)
         vectors = jnp.concat([table.reshape(-1, table.shape[-1])[at] for table, at in places], axis=-1)
-        if self.dropout and self.dropout.is_active:
+        if self.dropout and (not can_fuse(self.dropout, Dropout) or self.dropout.is_active):
             scales = self.dropout(jnp.ones((x.shape[0], *self._shape, x.shape[-1]), vectors.dtype))
             vectors *= scales.reshape(x.shape[0], -1, x.shape[-1])[:, : x.shape[1]]
         return x + vectors
@@ -124,7 +127,7 @@ class Rotate(PositionReader):
         super().__init__()
         self._mode = mode
 
-    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+    def at(self, x: Sequences, positions: Positions) -> Sequences:
         if x.shape[-1] % 2:
-            raise LayerError(f"turns pairs of features, so it needs an even width; got {x.shape[-1]}.")
-        return turned(x, positions, x.shape[-1])
+            raise LayerError(f"rotates pairs of features, so it needs an even width; got {x.shape[-1]}.")
+        return ops.apply_rotary(x, positions, x.shape[-1])

@@ -13,8 +13,9 @@ from laminax.errors import ConfigError
 from laminax.fastmath import random
 from laminax.layers.attention import windows
 from laminax.layers.attention.chunked import SelfAttention
-from laminax.layers.attention.windows import Items
+from laminax.layers.attention.windows import Memory
 from laminax.layers.reversible import choices
+from laminax.shapes import Heads
 
 _MAX_FACTOR = 64  # Hashing scores each vector against each bucket, so many buckets come as a product.
 
@@ -77,15 +78,17 @@ class LSHSelfAttention(SelfAttention):
     def _window(self) -> None:
         return None
 
-    def _mix(self, queries: jax.Array, items: Items) -> jax.Array:
+    def _mix(self, queries: Heads, memory: Memory) -> Heads:
         length = queries.shape[2]
-        queries, items = windows.filled_out(queries, items, self._chunk_len)
-        buckets = choices.settled(self, self._buckets(queries, items.mask))  # [batch, heads, rounds, length]
+        queries, memory = windows.pad_to_multiple(queries, memory, self._chunk_len)
+        buckets = choices.remember(
+            self, self._buckets(queries, memory.mask)
+        )  # [batch, heads, rounds, length]
         order = jnp.argsort(buckets, axis=-1, stable=True)
 
         end_to_end = order.reshape(*order.shape[:2], -1)
-        queries, items = jax.tree.map(lambda x: _take(x, end_to_end), (queries, items))
-        results = windows.attend_in_chunks(self._attend, queries, items, self._chunk_len, *self._neighbours)
+        queries, memory = jax.tree.map(lambda x: _take(x, end_to_end), (queries, memory))
+        results = windows.attend_in_chunks(self._attend, queries, memory, self._chunk_len, *self._neighbours)
 
         places = jnp.argsort(order, axis=-1)[..., :length]
         attended, log_totals = (_take(x.reshape(*order.shape, -1), places) for x in results)

@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from laminax import shapes
+from laminax import ops, shapes
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
-from laminax.layers import precision
 from laminax.layers.attention.causal import DotProductCausalAttention
 from laminax.layers.attention.masked import head_width
 from laminax.layers.attention.positions import PositionReader
 from laminax.layers.base import Fn, Layer
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators import Branch, Composite
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.core import Dense
 from laminax.layers.core.linear import JoinedDense
 from laminax.layers.initializers import RandomNormalInitializer
+from laminax.shapes import Positions, Sequences
 
 
 def position_codes(max_len: int) -> np.ndarray:
@@ -54,7 +55,7 @@ class NewPositionalEncoding(PositionReader):
         self._table, self._mode = _as_table(positions), mode
         self.max_len = len(self._table)
 
-    def at(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def at(self, x: Sequences, positions: Positions) -> tuple[jax.Array, jax.Array]:
         return x, jnp.take(self._table, jnp.broadcast_to(positions, x.shape[:2]), axis=0)
 
 
@@ -70,6 +71,8 @@ class QueryPositionKV(Layer):
     length, so that each matches itself best.
     """
 
+    traits = POSITIONWISE
+
     def __init__(
         self, keys: ArrayLike, values: ArrayLike, *, sharpness: float = 4.0, name: str | None = None
     ) -> None:
@@ -83,7 +86,7 @@ class QueryPositionKV(Layer):
 
     def forward(self, inputs: Any) -> jax.Array:
         first, *others = map(self._matches, as_stack(inputs))
-        found = precision.matmul(first, jnp.asarray(self._values.reshape(len(self._keys), -1)))
+        found = ops.matmul(first, jnp.asarray(self._values.reshape(len(self._keys), -1)))
         for matches in others:
             found = (matches[..., None] * found.reshape(*matches.shape, -1)).sum(axis=-2)
         return found
@@ -97,7 +100,7 @@ class QueryPositionKV(Layer):
 class _Mixtures(Layer):
     """Candidates `[..., candidates, width]` to `n_mixtures` trained averages of them, side by side."""
 
-    weight_names = ("logits",)
+    weight_names, traits = ("logits",), POSITIONWISE
 
     def __init__(self, n_mixtures: int, name: str) -> None:
         super().__init__(name=name)
@@ -141,7 +144,7 @@ class PerformPositionOperations(Composite):
         ]
         super().__init__(
             Branch(*tables),
-            Fn("Stack", lambda *found: jnp.stack(found, axis=-2), n_in=len(tables)),
+            Fn("Stack", lambda *found: jnp.stack(found, axis=-2), n_in=len(tables), traits=POSITIONWISE),
             _Mixtures(n_heads, name="mixture"),
             name=name,
         )
@@ -160,6 +163,8 @@ class PositionLookupAttention(Layer):
     >>> PositionLookupAttention(codes, 4, n_heads=2).output_signature(inputs) == inputs
     True
     """
+
+    traits = POSITIONWISE
 
     def __init__(
         self,
@@ -180,7 +185,9 @@ class PositionLookupAttention(Layer):
         self.point = _Mixtures(1, name="pointer")
         self.output = Dense(d_feature, name="output")
 
-    def forward(self, inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def forward(
+        self, inputs: tuple[Sequences, Sequences, Sequences]
+    ) -> tuple[Sequences, Sequences, Sequences]:
         _, pointer, here = inputs
         queries, keys, values, strengths = map(self._by_head, self.project(jnp.concat(inputs, axis=-1)))
         undo_scaling = (self._d_head + here.shape[-1]) ** 0.5

@@ -1,18 +1,20 @@
 """Attention under a mask that travels on the stack."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers.attention.kernel import attend, merge_heads, split_heads
 from laminax.layers.base import Fn, Layer
+from laminax.layers.base.node import Traits
 from laminax.layers.combinators import Composite, Parallel
 from laminax.layers.core import Dense, Dropout
 from laminax.layers.core.linear import JoinedDense
+from laminax.layers.core.noise import attention_dropout
+from laminax.ops.attention import Mask
+from laminax.shapes import Heads, Sequences
 
 
 def head_width(d_feature: int, n_heads: int) -> int:
@@ -31,7 +33,8 @@ def PaddingMask(pad: int = 0) -> Layer:
     >>> PaddingMask()(jnp.array([[5, 7, 0]])).tolist()
     [[[[True, True, False]]]]
     """
-    return Fn(f"PaddingMask({pad})", lambda tokens: (tokens != pad)[:, None, None, :])
+    traits = Traits("none", pad_id=pad)
+    return Fn(f"PaddingMask({pad})", lambda tokens: (tokens != pad)[:, None, None, :], traits=traits)
 
 
 @configurable
@@ -43,34 +46,38 @@ def EncoderDecoderMask() -> Layer:
         rows = mask.reshape(n_rows, 1, 1, n_sources).astype(jnp.float32)
         return jnp.broadcast_to(rows, (n_rows, 1, targets.shape[1], n_sources))
 
-    return Fn("EncoderDecoderMask", widen)
+    return Fn("EncoderDecoderMask", widen, traits=Traits("none"))
 
 
 @configurable
 class DotProductAttention(Layer):
     """Queries, keys, values and a mask to `softmax(queries @ keys.T / sqrt(width)) @ values`."""
 
+    traits = Traits("masked")
+
     def __init__(self, dropout: float = 0.0, mode: str = "train") -> None:
         super().__init__(n_in=4, sublayers_to_print=[])
         self.dropout = Dropout(dropout, mode=mode)
 
-    def forward(self, inputs: Any) -> jax.Array:
+    def forward(self, inputs: tuple[Heads, Heads, Heads, Mask]) -> Heads:
         queries, keys, values, mask = inputs
-        return attend(queries, keys, values, mask, self.dropout)
+        return ops.attend(queries, keys, values, mask, attention_dropout(self.dropout))
 
 
 @configurable
 class PureAttention(Layer):
     """Multi-head attention with no weights: queries, keys, values, mask to vectors, mask."""
 
+    traits = Traits("masked")
+
     def __init__(self, n_heads: int = 1, dropout: float = 0.0, mode: str = "train") -> None:
         super().__init__(n_in=4, n_out=2, sublayers_to_print=[])
         self._n_heads, self.dropout = n_heads, Dropout(dropout, mode=mode)
 
-    def forward(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    def forward(self, inputs: tuple[Sequences, Sequences, Sequences, Mask]) -> tuple[Sequences, Mask]:
         *vectors, mask = inputs
-        queries, keys, values = (split_heads(x, self._n_heads) for x in vectors)
-        return merge_heads(attend(queries, keys, values, mask, self.dropout)), mask
+        queries, keys, values = (ops.split_heads(x, self._n_heads) for x in vectors)
+        return ops.merge_heads(ops.attend(queries, keys, values, mask, attention_dropout(self.dropout))), mask
 
 
 @configurable

@@ -7,22 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import Traits
 from laminax.layers.core import Dropout
 from laminax.layers.core.linear import stored_as
 from laminax.layers.initializers import GLOROT_UNIFORM
-from laminax.shapes import ShapeDtype
+from laminax.shapes import Positions, Sequences, ShapeDtype
 
 
 @configurable
 class ShiftRight(Layer):
-    """Delays axis 1 by `n_positions`, with zeros in front, so that each token is predicted from earlier ones.
+    """Delays axis 1 by `n_positions`, with `start_id` in front, so that earlier tokens predict each one.
 
     >>> ShiftRight()(jnp.array([[5, 6, 7]])).tolist()
     [[0, 5, 6]]
@@ -30,9 +31,13 @@ class ShiftRight(Layer):
     In `predict` mode it does nothing: the caller feeds the start token, then each one that it has drawn.
     """
 
-    def __init__(self, n_positions: int = 1, mode: str = "train") -> None:
-        self.n_positions, self._mode = n_positions, mode
+    def __init__(self, n_positions: int = 1, mode: str = "train", *, start_id: int = 0) -> None:
+        self.n_positions, self._mode, self.start_id = n_positions, mode, start_id
         super().__init__()
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits("cached", shift=self.n_positions, start_id=self.start_id)
 
     @property
     def _kind(self) -> str:
@@ -41,7 +46,8 @@ class ShiftRight(Layer):
     def forward(self, x: jax.Array) -> jax.Array:
         if self.mode == "predict":
             return x
-        return jnp.pad(x, [(0, 0), (self.n_positions, 0)] + [(0, 0)] * (x.ndim - 2))[:, : x.shape[1]]
+        widths = [(0, 0), (self.n_positions, 0)] + [(0, 0)] * (x.ndim - 2)
+        return jnp.pad(x, widths, constant_values=self.start_id)[:, : x.shape[1]]
 
 
 def sinusoids(n_positions: int, width: int) -> np.ndarray:
@@ -59,6 +65,8 @@ class PositionalEncoding(Layer):
     With `d_feature`, the table has that width and is projected to the input's. In training, with
     probability `1 - start_from_zero_prob`, a batch starts at a random position below `max_offset_to_add`.
     """
+
+    traits = Traits("cached")
 
     def __init__(
         self,
@@ -114,17 +122,18 @@ class PositionalEncoding(Layer):
 
     def _add(self, x: jax.Array, vectors: jax.Array) -> jax.Array:
         if self._d_feature:
-            vectors = precision.matmul(vectors, self.weights[1])
+            vectors = ops.matmul(vectors, self.weights[1])
         return x + (self.dropout(vectors) if self.dropout else vectors)
 
 
 class PositionReader(Layer):
     """A layer that remembers nothing while decoding but where it is. A subclass defines `at`."""
 
+    traits = Traits("cached")
     max_len: int | None = None
     _limit_name = "max_len"
 
-    def at(self, x: jax.Array, positions: jax.Array) -> Any:
+    def at(self, x: Sequences, positions: Positions) -> Any:
         """The outputs for vectors `[batch, length, width]` that stand at `positions`."""
         raise NotImplementedError
 
@@ -158,14 +167,5 @@ class RotaryPositionalEncoding(PositionReader):
         super().__init__()
         self._d_head, self._base, self._mode = d_head, base, mode
 
-    def at(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        return turned(x, positions, self._d_head, self._base)
-
-
-def turned(x: jax.Array, positions: jax.Array, d_head: int, base: float = 10000.0) -> jax.Array:
-    if x.shape[-1] % d_head:
-        raise LayerError(f"cannot split a width of {x.shape[-1]} into heads of {d_head}.")
-    angles = positions[..., None, None] * base ** (-np.arange(0, d_head, 2) / d_head)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.reshape(*x.shape[:-1], -1, d_head), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).reshape(x.shape)
+    def at(self, x: Sequences, positions: Positions) -> Sequences:
+        return ops.apply_rotary(x, positions, self._d_head, self._base)

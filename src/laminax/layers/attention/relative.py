@@ -10,14 +10,14 @@ from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.layers.attention.chunked import SelfAttention
 from laminax.layers.attention.masked import head_width
-from laminax.layers.attention.windows import Items
 from laminax.layers.base import Layer
+from laminax.layers.base.node import POSITIONWISE
 
 
 class _DistanceBias(Layer):
     """Offsets `[batch, 1, ...]` to a trained number for each head, `[batch, heads, ...]`."""
 
-    weight_names = ("table",)
+    weight_names, traits = ("table",), POSITIONWISE
 
     def __init__(self, n_heads: int, max_distance: int) -> None:
         super().__init__(name="distances")
@@ -83,6 +83,5 @@ class RelativeAttention(SelfAttention):
         )
         self.distances = _DistanceBias(n_heads, max_distance)
 
-    def _scores(self, queries: jax.Array, positions: jax.Array, items: Items) -> jax.Array:
-        offsets = items.positions[..., None, :] - positions[..., :, None]
-        return super()._scores(queries, positions, items) + self.distances(offsets)
+    def _position_bias(self, here: jax.Array, there: jax.Array) -> jax.Array:
+        return self.distances(there - here)

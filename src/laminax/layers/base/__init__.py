@@ -1,8 +1,7 @@
 """The core that every layer stands on."""
 
 from laminax.errors import LayerError
-from laminax.layers.base.agreement import check_shape_agreement
-from laminax.layers.base.functions import Fn, PureLayer, layer
+from laminax.layers.base.functions import Fn, PureLayer, check_shape_agreement, layer
 from laminax.layers.base.interface import EMPTY_STATE, EMPTY_WEIGHTS, Layer, to_list
 
 __all__ = [

@@ -8,8 +8,6 @@ A layer takes part by defining two methods:
 Its caches, one for each place where it is used, travel as its state. Empty state is a fresh start.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator

@@ -1,25 +1,21 @@
 """Where a call keeps its weights, state and randomness, so that it changes no object."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from laminax.fastmath import random
 from laminax.layers.base import tree
+from laminax.layers.base.node import Node
 from laminax.layers.base.tree import Kind
+from laminax.ops import policy
 from laminax.trees import Tree
-
-if TYPE_CHECKING:
-    from laminax.layers.base.initialization import Initializer
-    from laminax.layers.base.interface import Layer
 
 Value = TypeVar("Value")
 
@@ -28,14 +24,14 @@ Value = TypeVar("Value")
 class Frame:
     """One call of `pure_fn`: the own weights and state of each layer under `root`, by its id."""
 
-    root: Layer
+    root: Node
     values: dict[Kind, dict[int, Tree]]
     key: jax.Array
-    parent: Frame | None
+    parent: "Frame | None"
     n_keys_drawn: int = 0
     n_uses: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
 
-    def covers(self, layer: Layer) -> bool:
+    def covers(self, layer: Node) -> bool:
         return id(layer) in self.values["weights"]
 
     def next_key(self) -> jax.Array:
@@ -43,7 +39,7 @@ class Frame:
         return random.derive(self.key, self.n_keys_drawn)
 
     @property
-    def outermost(self) -> Frame:
+    def outermost(self) -> "Frame":
         return self.parent.outermost if self.parent else self
 
 
@@ -51,13 +47,14 @@ class Frame:
 class Call:
     """The layer whose own code is running, and its key once it has asked for one."""
 
-    layer: Layer
+    layer: Node
     key: jax.Array | None
 
 
 frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 call: ContextVar[Call | None] = ContextVar("call", default=None)
-initializer: ContextVar[Initializer | None] = ContextVar("initializer", default=None)
+init_trace: ContextVar[Any] = ContextVar("init_trace", default=None)  # The `InitTrace` under way, if any.
+step: ContextVar[Any] = ContextVar("step", default=0)  # The training step, for `current_step`.
 
 
 @contextlib.contextmanager
@@ -70,36 +67,50 @@ def setting(variable: ContextVar[Value], value: Value) -> Iterator[Value]:
 
 
 @contextlib.contextmanager
-def opened(root: Layer, weights: Tree, state: Tree, key: jax.Array) -> Iterator[Frame]:
+def opened(root: Node, weights: Tree, state: Tree, key: jax.Array) -> Iterator[Frame]:
     """A new frame that holds these nested weights and state."""
     values = {
-        kind: {id(layer): own for layer, own in tree.unnest(root, on_device(nested), kind)}
-        for kind, nested in zip(tree.KINDS, (weights, state), strict=True)
+        kind: {id(layer): own for layer, own in tree.unnest(root, on_device(given), kind)}
+        for kind, given in zip(tree.KINDS, (weights, state), strict=True)
     }
     new = Frame(root, values, key, parent=frame.get())
     with setting(frame, new):
         yield new
 
 
-def running(layer: Layer) -> Call | None:
+@contextlib.contextmanager
+def reopened(
+    call_policy: policy.Policy, at_step: Any, layer: Node, weights: Tree, state: Tree, key: jax.Array
+) -> Iterator[None]:
+    """A layer's call as it was, for the rules of a custom gradient, which JAX traces later."""
+    with (
+        policy.using(*call_policy),
+        setting(step, at_step),
+        opened(layer, weights, state, key),
+        setting(call, Call(layer, key)),
+    ):
+        yield
+
+
+def running(layer: Node) -> Call | None:
     """The current call, if it is this layer's."""
     current = call.get()
     return current if current and current.layer is layer else None
 
 
-def read(layer: Layer, kind: Kind) -> Tree:
+def read(layer: Node, kind: Kind) -> Tree:
     """A layer's own values: from the nearest frame that covers it, or else from the instance."""
-    holder, filling = frame.get(), initializer.get()
+    holder, trace = frame.get(), init_trace.get()
     while holder and not holder.covers(layer):
         holder = holder.parent
     value = holder.values[kind][id(layer)] if holder else layer._stored[kind]
-    if filling is None:
+    if trace is None:
         return value
     # A frame that was opened before this layer was initialised holds nothing for it.
-    return filling.usable(layer._stored[kind] if tree.is_empty(value) else value)
+    return trace.with_placeholders(layer._stored[kind] if tree.is_empty(value) else value)
 
 
-def write(layer: Layer, kind: Kind, value: Tree) -> None:
+def write(layer: Node, kind: Kind, value: Tree) -> None:
     """Sets a layer's own values: in the frame that covers it, or else on the instance."""
     holder = frame.get()
     if holder and holder.covers(layer):
@@ -107,6 +118,17 @@ def write(layer: Layer, kind: Kind, value: Tree) -> None:
     else:
         # A new dict, so that a shallow copy of the layer keeps what it had.
         layer._stored = layer._stored | {kind: on_device(value, numbers=True)}
+
+
+def nested(root: Node, kind: Kind) -> Tree:
+    """The values of a layer and all under it, as `pure_fn` takes them."""
+    return tree.nest(root, kind, lambda layer: read(layer, kind))
+
+
+def distribute(root: Node, kind: Kind, values: Tree) -> None:
+    """The inverse of `nested`."""
+    for layer, own in tree.unnest(root, values, kind):
+        write(layer, kind, own)
 
 
 def on_device(values: Tree, numbers: bool = False) -> Tree:

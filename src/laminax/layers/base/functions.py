@@ -1,4 +1,4 @@
-"""Layers made from plain functions."""
+"""Layers made from plain functions, and a quick check for any new layer."""
 
 import functools
 import inspect
@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from laminax import shapes
-from laminax.errors import ConfigError
+from laminax.errors import ConfigError, LayerError
 from laminax.layers.base.interface import Layer
+from laminax.layers.base.node import Traits
 from laminax.trees import Tree
 
 
@@ -17,9 +19,17 @@ class PureLayer(Layer):
     """A layer with no weights or state. `forward_fn` takes the inputs as `forward` does."""
 
     def __init__(
-        self, forward_fn: Callable[[Any], Any], n_in: int = 1, n_out: int = 1, name: str = "PureLayer"
+        self,
+        forward_fn: Callable[[Any], Any],
+        n_in: int = 1,
+        n_out: int = 1,
+        name: str = "PureLayer",
+        *,
+        traits: Traits | None = None,
     ) -> None:
         super().__init__(n_in, n_out, name)
+        if traits:
+            self.traits = traits
         self._forward_fn = forward_fn
 
     @property
@@ -36,6 +46,7 @@ def Fn(
     n_out: int | None = 1,
     *,
     n_in: int | None = None,
+    traits: Traits | None = None,
 ) -> Layer:
     """A layer that calls `f` with one argument for each input.
 
@@ -52,7 +63,9 @@ def Fn(
     if not callable(f):
         raise ConfigError(f'Fn("{name}", f) needs a function, got {f!r}.')
     n_in = _count_arguments(f) if n_in is None else n_in
-    return PureLayer(functools.partial(_spread, f, n_in), n_in, 1 if n_out is None else n_out, name)
+    return PureLayer(
+        functools.partial(_spread, f, n_in), n_in, 1 if n_out is None else n_out, name, traits=traits
+    )
 
 
 def _spread(f: Callable[..., Any], n_in: int, inputs: Any) -> Any:
@@ -98,3 +111,28 @@ def layer(n_in: int = 1, n_out: int = 1) -> Callable[[Callable[..., Any]], Calla
         return construct
 
     return decorate
+
+
+def check_shape_agreement(layer: Layer, input_signature: Tree) -> Tree:
+    """Runs the layer on random input, checks it against the inferred signature, and returns the shapes.
+
+    >>> from laminax.layers import Dense
+    >>> check_shape_agreement(Dense(5), shapes.ShapeDtype((2, 3)))
+    (2, 5)
+    """
+    generator = np.random.default_rng(0)
+
+    def draw(leaf: shapes.ShapeDtype) -> np.ndarray:
+        is_whole = leaf.dtype.kind in "biu"  # 0 and 1 are valid as tokens, labels and masks.
+        values = generator.integers(0, 2, leaf.shape) if is_whole else generator.uniform(-1, 1, leaf.shape)
+        return np.asarray(values).astype(leaf.dtype)
+
+    inferred = layer.output_signature(input_signature)
+    layer.init(input_signature)
+    outputs, _ = layer.forward_with_state(jax.tree.map(draw, input_signature))
+    real = jax.tree.map(lambda leaf: leaf.shape, shapes.signature(outputs))
+    if real != jax.tree.map(lambda leaf: leaf.shape, inferred):
+        raise LayerError(
+            f"{layer.name} gave {shapes.describe(outputs)}, but its signature is {shapes.describe(inferred)}."
+        )
+    return real

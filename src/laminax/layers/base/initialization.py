@@ -5,15 +5,10 @@ steps outside the trace to run that layer's `init_weights_and_state`, then carri
 has to work out what its sublayers will receive.
 """
 
-from __future__ import annotations
-
 import contextlib
-import copy
-import functools
-import types
 import zlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,69 +17,69 @@ import numpy as np
 from laminax import shapes
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.base import caches, frames, tree
+from laminax.layers.base import caches, calls, frames, tree
+from laminax.layers.base.node import Node
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
-
-if TYPE_CHECKING:
-    from laminax.layers.base.interface import Layer
 
 _ANY_KEY = np.zeros(2, np.uint32)
 
 
-class Initializer:
+class InitTrace:
     """One pass of `init` over the layers under `root`.
 
     Layers for which `shapes_only` holds get a `ShapeDtype` in place of each array.
     """
 
     def __init__(
-        self, root: Layer, key: Any = _ANY_KEY, shapes_only: Callable[[Layer], bool] | None = None
+        self, root: Node, key: Any = _ANY_KEY, shapes_only: Callable[[Node], bool] | None = None
     ) -> None:
         self.root, self._key, self._shapes_only = root, random.raw_key(key), shapes_only
         self._paths: dict[int, str] = {}
-        self._stand_ins: dict[int, tuple[jax.Array, ShapeDtype]] = {}
+        self._placeholders: dict[int, tuple[jax.Array, ShapeDtype]] = {}
 
-    def trace(self, layer: Layer, input_signature: Tree) -> Tree:
+    def trace(self, layer: Node, input_signature: Tree) -> Tree:
         """Sets up `layer` and whatever it calls, and returns its output signature."""
 
         def run(inputs: Tree, key: jax.Array) -> Tree:
             with frames.opened(layer, tree.EMPTY, tree.EMPTY, key):
-                return layer._run(inputs)
+                return calls.run(layer, inputs)
 
-        with frames.setting(frames.initializer, self), frames.setting(frames.frame, None):
+        with frames.setting(frames.init_trace, self), frames.setting(frames.frame, None):
             return shapes.signature(jax.eval_shape(run, *shapes.as_abstract((input_signature, _ANY_KEY))))
 
-    def watching(self, layer: Layer, inputs: Tree, run: Callable[[], Tree]) -> Tree:
+    def around_call(self, layer: Node, inputs: Tree, run: Callable[[], Tree]) -> Tree:
         """Wraps each call that the trace makes."""
-        if layer._is_pending and self.path_of(layer) is not None:
+        if layer._input_signature is None:  # `replace` sets up a new layer for the same inputs.
+            layer._input_signature = shapes.signature(inputs)
+        if layer._needs_init and self.path_of(layer) is not None:
             self._set_up(layer, shapes.signature(inputs))
         return run()
 
-    def path_of(self, layer: Layer) -> str | None:
+    def path_of(self, layer: Node) -> str | None:
         if id(layer) not in self._paths:  # Setting up a layer may have given it new sublayers.
-            self._paths = {id(node.layer): node.path for node in tree.walk(self.root)}
+            self._paths = {id(it): path for it, path in tree.walk(self.root)}
         return self._paths.get(id(layer))
 
-    def usable(self, values: Tree) -> Tree:
-        """Stored values as the trace can compute with them."""
+    def with_placeholders(self, values: Tree) -> Tree:
+        """Stored values, with zeros in place of those that are only shapes."""
 
-        def stand_in(leaf: Any) -> Any:
+        def placeholder(leaf: Any) -> Any:
             if not isinstance(leaf, ShapeDtype):
                 return leaf
             zeros = jnp.zeros(leaf.shape, leaf.dtype)
-            self._stand_ins[id(zeros)] = zeros, leaf
+            self._placeholders[id(zeros)] = zeros, leaf
             return zeros
 
-        return jax.tree.map(stand_in, values) if self._shapes_only else values
+        return jax.tree.map(placeholder, values) if self._shapes_only else values
 
-    def take(self, layer: Layer, kind: tree.Kind, value: Tree) -> None:
+    def store(self, layer: Node, kind: tree.Kind, value: Tree) -> None:
         """Stores what a layer's set-up assigns, unless that only gathers what its sublayers already hold.
 
         A layer written for Trax gathers them in a tuple, or takes those of its one sublayer as its own.
         """
         held = tuple(tree.nest(child, kind, lambda it: it._stored[kind]) for child in layer.sublayers)
-        given = (self._stand_ins.get(id(leaf), (leaf,))[-1] for leaf in jax.tree.leaves(value))
+        given = (self._placeholders.get(id(leaf), (leaf,))[-1] for leaf in jax.tree.leaves(value))
         gathers = held and set(map(id, given)) == set(map(id, jax.tree.leaves(held)))
         if gathers and len({jax.tree.structure(it) for it in (value, *held)}) == len(held) == 1:
             layer._unwrapped = (*layer._unwrapped, kind)
@@ -93,7 +88,7 @@ class Initializer:
         else:
             frames.write(layer, kind, value)
 
-    def _set_up(self, layer: Layer, input_signature: Tree) -> None:
+    def _set_up(self, layer: Node, input_signature: Tree) -> None:
         given = {kind: own for kind, own in layer._stored.items() if not tree.is_empty(own)}
         key = random.derive(self._key, zlib.crc32(f"{self.path_of(layer)}".encode()))
 
@@ -106,17 +101,17 @@ class Initializer:
         try:
             with jax.core.eval_context(), frames.setting(frames.frame, None):
                 if self._shapes_only and self._shapes_only(layer):
-                    made = shapes.signature(_abstractly_if_possible(set_up, key))
+                    values_set = shapes.signature(_abstractly_if_possible(set_up, key))
                 else:
-                    made = set_up(jax.device_put(key))
+                    values_set = set_up(jax.device_put(key))
         except BaseException:
             layer._stored, layer._is_initialized = before, False
             raise
-        layer._stored = made | given
+        layer._stored = values_set | given
         if holder := frames.frame.get():
-            for node in tree.walk(layer):
+            for inner in tree.layers(layer):
                 for values in holder.values.values():
-                    values.setdefault(id(node.layer), tree.EMPTY)
+                    values.setdefault(id(inner), tree.EMPTY)
 
 
 def _abstractly_if_possible(set_up: Callable[[Any], Tree], key: Any) -> Tree:
@@ -125,37 +120,37 @@ def _abstractly_if_possible(set_up: Callable[[Any], Tree], key: Any) -> Tree:
     return set_up(jax.device_put(key))  # It calls NumPy on its key.
 
 
-def initialize(layer: Layer, input_signature: Tree, key: Callable[[], jax.Array], reset: bool) -> None:
+def initialize(layer: Node, input_signature: Tree, key: Callable[[], jax.Array], reset: bool) -> None:
     """Fills whatever is empty under `layer`, or everything if `reset`, and empties the decoding caches."""
     if layer.n_in == 1 and isinstance(input_signature, tuple) and set(map(type, input_signature)) == {int}:
         raise ConfigError(f"init takes a signature, not a shape. Write ShapeDtype({input_signature}).")
-    filling = frames.initializer.get()
-    if filling and filling.path_of(layer) is not None:
-        filling.trace(layer, input_signature)
+    trace = frames.init_trace.get()
+    if trace and trace.path_of(layer) is not None:
+        trace.trace(layer, input_signature)
         return
     with rolled_back_on_error(layer):
-        for node in tree.walk(layer):
-            node.layer._stored = {
+        for inner in tree.layers(layer):
+            inner._stored = {
                 kind: tree.EMPTY if reset else caches.without_caches(own)
-                for kind, own in node.layer._stored.items()
+                for kind, own in inner._stored.items()
             }
-            node.layer._is_initialized &= not reset
+            inner._is_initialized &= not reset
         try:
             with jax.core.eval_context():
-                Initializer(layer, key()).trace(layer, input_signature)
+                InitTrace(layer, key()).trace(layer, input_signature)
         except LayerError as error:
             # A lone layer may be set up with no signature, or compute with NumPy, which cannot be traced.
             is_untraceable = input_signature is None or isinstance(error.__cause__, jax.errors.JAXTypeError)
-            if layer.sublayers or layer._is_pending or not is_untraceable:
+            if layer.sublayers or layer._needs_init or not is_untraceable:
                 raise
-        layer.named_weights()  # Finds a duplicate path now, not at the first checkpoint.
+        calls.named(layer, "weights")  # Finds a duplicate path now, not at the first checkpoint.
     layer._input_signature = shapes.signature(input_signature)
 
 
 @contextlib.contextmanager
-def rolled_back_on_error(root: Layer) -> Iterator[None]:
+def rolled_back_on_error(root: Node) -> Iterator[None]:
     """Puts every layer's stored values back if the block fails."""
-    before = [(layer, layer._stored, layer._is_initialized) for layer, _ in tree.walk(root)]
+    before = [(layer, layer._stored, layer._is_initialized) for layer in tree.layers(root)]
     try:
         yield
     except BaseException:
@@ -164,22 +159,13 @@ def rolled_back_on_error(root: Layer) -> Iterator[None]:
         raise
 
 
-def scratch_copy(root: Layer) -> Layer:
-    """Layers that a check may set up without touching the user's, whose other objects it shares."""
-    layers = [node.layer for node in tree.walk(root)]
-    if not any(layer._is_pending for layer in layers):
-        return root
-    copied = (*map(type, layers), list, tuple, dict, set, types.MethodType, functools.partial)
-    shared = [
-        it
-        for layer in layers
-        for it in vars(layer).values()
-        if it is layer._stored or not isinstance(it, copied)
-    ]
-    return copy.deepcopy(root, {id(it): it for it in shared})
+def scratch_copy(root: Node) -> Any:
+    """Layers that a check may set up without touching the user's."""
+    needs_init = any(layer._needs_init for layer in tree.layers(root))
+    return tree.copies_of(root)[id(root)] if needs_init else root
 
 
-def infer(layer: Layer, input_signature: Tree) -> tuple[Layer, Tree]:
+def infer(layer: Node, input_signature: Tree) -> tuple[Any, Tree]:
     """A copy that holds the shapes of its weights, and its output signature. No weight is allocated."""
     scratch = scratch_copy(layer)
-    return scratch, Initializer(scratch, shapes_only=lambda _: True).trace(scratch, input_signature)
+    return scratch, InitTrace(scratch, shapes_only=lambda _: True).trace(scratch, input_signature)

@@ -1,24 +1,23 @@
-"""Putting named arrays into a model: all of them or none."""
-
-from __future__ import annotations
+"""Saving a model's arrays by path, and loading them from our files or Trax's: all of them or none."""
 
 import logging
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from laminax.errors import CheckpointError
-from laminax.layers.base import caches, initialization, tree
+from laminax import checkpoints, shapes, trees
+from laminax.arguments import PathLike
+from laminax.checkpoints.store import read_any
+from laminax.checkpoints.trax_files import TraxCheckpoint
+from laminax.errors import CheckpointError, as_list
+from laminax.layers.base import caches, calls, initialization, tree
+from laminax.layers.base.node import Node
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 
-if TYPE_CHECKING:
-    from laminax.layers.base.interface import Layer
-
 Arrays = Mapping[str, Any]
-_MOST_LISTED = 40
 
 
 def misfits(wanted: Arrays, given: Arrays) -> list[str]:
@@ -32,13 +31,13 @@ def misfits(wanted: Arrays, given: Arrays) -> list[str]:
     ]
 
 
-def listed(lines: list[str], most: int = _MOST_LISTED) -> str:
-    rest = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "".join(f"\n  {line}" for line in lines[:most] + rest)
+def converted(array: Any, like: Any) -> jax.Array:
+    """A copy on the device, in the dtype of the array that it replaces."""
+    return jax.device_put(np.asarray(array, like.dtype), may_alias=False)
 
 
 def load_arrays(
-    model: Layer,
+    model: Any,
     arrays: Callable[[tree.Kind, Arrays], Arrays | None],
     input_signature: Tree,
     source: str,
@@ -50,36 +49,36 @@ def load_arrays(
     kind as `init` makes it. A model that has not been initialised needs the `input_signature`.
     """
     with initialization.rolled_back_on_error(model):
-        _lay_out(model, input_signature, source, shapes_only=not partial)
-        for kind, wanted in zip(tree.KINDS, (model.named_weights(), model.named_state()), strict=True):
-            given = arrays(kind, wanted)
+        _infer_shapes(model, input_signature, source, shapes_only=not partial)
+        for kind in tree.KINDS:
+            given = arrays(kind, wanted := calls.named(model, kind))
             if given is None:
                 continue
             if (problems := misfits(wanted, given)) and not partial:
                 raise CheckpointError(
-                    f"{source} does not fit the model's {kind}, so nothing was loaded:{listed(problems)}\n"
+                    f"{source} does not fit the model's {kind}, so nothing was loaded:{as_list(problems)}\n"
                     "To load what fits, ask for a partial load."
                 )
             fitting = {
-                path: jax.device_put(np.asarray(given[path], leaf.dtype), may_alias=False)
+                path: converted(given[path], leaf)
                 for path, leaf in wanted.items()
                 if path in given and tuple(given[path].shape) == tuple(leaf.shape)
             }
             if problems and not fitting and kind == "weights":
-                raise CheckpointError(f"No weight in {source} fits the model:{listed(problems)}")
+                raise CheckpointError(f"No weight in {source} fits the model:{as_list(problems)}")
             if problems:
-                logging.getLogger("laminax").warning("Loaded part of %s:%s", source, listed(problems))
+                logging.getLogger("laminax").warning("Loaded part of %s:%s", source, as_list(problems))
             tree.assign(model, kind, fitting)
-        _make_the_rest(model, input_signature)
+        _init_unloaded(model, input_signature)
 
 
-def _lay_out(model: Layer, input_signature: Tree, source: str, shapes_only: bool) -> None:
-    for layer, _ in tree.walk(model):
+def _infer_shapes(model: Any, input_signature: Tree, source: str, shapes_only: bool) -> None:
+    for layer in tree.layers(model):
         layer._stored = layer._stored | {"state": caches.without_caches(layer._stored["state"])}
-    if not any(layer._is_pending for layer, _ in tree.walk(model)):
+    if not any(layer._needs_init for layer in tree.layers(model)):
         return
     if input_signature is None:
-        if model.named_weights():
+        if calls.named(model, "weights"):
             return
         raise CheckpointError(f"{source} does not say what inputs its model took. Give input_signature.")
     if not shapes_only:
@@ -87,15 +86,116 @@ def _lay_out(model: Layer, input_signature: Tree, source: str, shapes_only: bool
         return
     # Drawing weights only to replace them is slow. Users' layers may set more than weights, so those run.
     is_ours = lambda layer: type(layer).init_weights_and_state.__module__.startswith("laminax.")  # noqa: E731
-    initialization.Initializer(model, shapes_only=is_ours).trace(model, input_signature)
+    initialization.InitTrace(model, shapes_only=is_ours).trace(model, input_signature)
     model._input_signature = input_signature
 
 
-def _make_the_rest(model: Layer, input_signature: Tree) -> None:
+def _init_unloaded(model: Any, input_signature: Tree) -> None:
     """Initialises whatever was laid out as shapes and then not loaded."""
-    for layer, _ in tree.walk(model):
+    for layer in tree.layers(model):
         for kind, own in layer._stored.items():
             if any(isinstance(leaf, ShapeDtype) for leaf in jax.tree.leaves(own)):
                 layer._stored, layer._is_initialized = layer._stored | {kind: tree.EMPTY}, False
-    if input_signature is not None and any(layer._is_pending for layer, _ in tree.walk(model)):
+    if input_signature is not None and any(layer._needs_init for layer in tree.layers(model)):
         model.init(input_signature)
+
+
+def stored_signature(input_signature: Tree) -> Tree:
+    """A signature as a checkpoint keeps it: `{"shape": [8, 64], "dtype": "int32"}` for each array.
+
+    It is None if the inputs come in containers of the user's own classes, which a file cannot hold.
+    """
+    is_plain = lambda part: type(part) in (tuple, list, dict) or part is None  # noqa: E731
+    leaves = jax.tree.leaves(signature := shapes.signature(input_signature), lambda part: not is_plain(part))
+    if not all(isinstance(leaf, ShapeDtype) for leaf in leaves):
+        return None
+    return jax.tree.map(lambda leaf: {"shape": list(leaf.shape), "dtype": leaf.dtype.name}, signature)
+
+
+def signature_in(checkpoint: checkpoints.Checkpoint) -> Tree:
+    return jax.tree.map(
+        lambda leaf: shapes.ShapeDtype(**leaf),
+        checkpoint.extras.get("input_signature"),
+        is_leaf=lambda part: isinstance(part, dict) and isinstance(part.get("dtype"), str),
+    )
+
+
+def save_file(model: Any, path: PathLike, weights_only: bool, input_signature: Tree) -> None:
+    weights, state = jax.device_get(
+        (calls.named(model, "weights"), {} if weights_only else calls.named(model, "state"))
+    )
+    if not weights and any(layer._needs_init and layer.weight_names for layer in tree.layers(model)):
+        raise CheckpointError(f"{model.name} has no weights to save to {path}. Call its init first.")
+    signature = model._input_signature if input_signature is None else input_signature
+    state = {f"model/{name}": array for name, array in state.items()}
+    checkpoints.save_file(
+        path, checkpoints.Checkpoint(0, weights, state, {"input_signature": stored_signature(signature)})
+    )
+
+
+def load_file(model: Any, path: PathLike, weights_only: bool, input_signature: Tree, partial: bool) -> None:
+    load_checkpoint(model, read_any(path), str(path), weights_only, input_signature, partial)
+
+
+def load_checkpoint(
+    model: Any,
+    saved: checkpoints.Checkpoint | TraxCheckpoint,
+    source: str,
+    weights_only: bool = False,
+    input_signature: Tree = None,
+    partial: bool = False,
+) -> None:
+    def arrays(kind: tree.Kind, wanted: Arrays) -> Arrays | None:
+        if kind == "state" and weights_only:
+            return None
+        if isinstance(saved, TraxCheckpoint):
+            return (
+                _trax_weights(saved.weights, wanted)
+                if kind == "weights"
+                else _trax_state(saved.state, wanted)
+            )
+        return saved.weights if kind == "weights" else trees.under("model", saved.state)
+
+    # Trax's signatures, and so its users', are those of whole batches.
+    is_ours = input_signature is None and not isinstance(saved, TraxCheckpoint) and not model._takes_stack
+    if input_signature is None:
+        input_signature = _trax_signature(saved) if isinstance(saved, TraxCheckpoint) else signature_in(saved)
+    load_arrays(
+        model, arrays, input_signature if is_ours else model_inputs(model, input_signature), source, partial
+    )
+
+
+def model_inputs(model: Node, batch: Tree) -> Tree:
+    """What a layer takes from the top of a stack. One value is bare, unless it would be read as a stack."""
+    if not isinstance(batch, tuple | list):
+        return batch
+    is_bare = model.n_in == 1 and batch and not (model._takes_stack and isinstance(batch[0], tuple | list))
+    return batch[0] if is_bare else tuple(batch[: model.n_in])
+
+
+def _trax_signature(saved: TraxCheckpoint) -> Tree:
+    return jax.tree.map(
+        lambda leaf: shapes.ShapeDtype([size or 1 for size in leaf.shape], leaf.dtype), saved.input_signature
+    )
+
+
+def _trax_weights(leaves: list[np.ndarray], wanted: Arrays) -> Arrays:
+    """Trax's weights have no names, but come in the order of ours."""
+    paths = [*wanted, *(f"array {index} of the file" for index in range(len(wanted), len(leaves)))]
+    named = dict(zip(paths, leaves, strict=False))
+    for path in named.keys() & wanted.keys():
+        if named[path].shape == (1, *wanted[path].shape) and path.endswith("table"):  # Older position tables.
+            named[path] = named[path][0]
+    return named
+
+
+def _trax_state(leaves: list[np.ndarray], wanted: Arrays) -> Arrays:
+    """Trax also stored dropout rates, positions and caches, so each of ours is the next one like it."""
+    named, rest = {}, iter(leaves)
+    for path, leaf in wanted.items():
+        like = (
+            it for it in rest if it.shape == leaf.shape and (it.dtype.kind == "f") == (leaf.dtype.kind == "f")
+        )
+        if (found := next(like, None)) is not None:
+            named[path] = found
+    return named

@@ -1,20 +1,16 @@
 """A table of what each layer takes, gives and holds."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import jax
 
 from laminax import shapes, trees
 from laminax.layers.base import frames, initialization, tree
+from laminax.layers.base.node import Node
 from laminax.trees import Tree
-
-if TYPE_CHECKING:
-    from laminax.layers.base.interface import Layer
 
 
 class Row(NamedTuple):
@@ -56,14 +52,14 @@ class Summary:
         return "\n".join(layout.format(*row).rstrip() for row in table)
 
 
-class _Recorder(initialization.Initializer):
-    def __init__(self, root: Layer) -> None:
+class _Recorder(initialization.InitTrace):
+    def __init__(self, root: Node) -> None:
         super().__init__(root, shapes_only=lambda _: True)
-        self.calls: list[tuple[Layer, Tree, Tree]] = []
+        self.calls: list[tuple[Node, Tree, Tree]] = []
 
-    def watching(self, layer: Layer, inputs: Tree, run: Callable[[], Tree]) -> Tree:
+    def around_call(self, layer: Node, inputs: Tree, run: Callable[[], Tree]) -> Tree:
         position, frame = len(self.calls), frames.frame.get()
-        outputs = super().watching(layer, inputs, run)
+        outputs = super().around_call(layer, inputs, run)
         is_main_trace = frame is not None and frame.outermost.root is self.root
         if is_main_trace and layer._sublayers_to_print == []:  # It presents itself as one piece.
             del self.calls[position:]
@@ -75,7 +71,7 @@ class _Recorder(initialization.Initializer):
         return outputs
 
 
-def summarize(model: Layer, input_signature: Tree) -> Summary:
+def summarize(model: Node, input_signature: Tree) -> Summary:
     scratch = initialization.scratch_copy(model)
     recorder = _Recorder(scratch)
     recorder.trace(scratch, input_signature)
@@ -84,8 +80,8 @@ def summarize(model: Layer, input_signature: Tree) -> Summary:
     total, called = sum(uncounted.values()), {id(layer) for layer, _, _ in recorder.calls}
     rows = []
     for layer, inputs, outputs in recorder.calls:
-        # A layer that uses its sublayers' weights without calling them stands for them.
-        held = [child for child, _ in tree.walk(layer) if child is layer or id(child) not in called]
+        # A layer that presents itself as one piece stands for its sublayers.
+        held = [child for child in tree.layers(layer) if child is layer or id(child) not in called]
         path = recorder.path_of(layer) or ""
         if layer._is_transparent or not path:
             path = tree.join(path, "+".join(child.name for child in held[1:]) or layer.name)

@@ -1,60 +1,62 @@
 """The one walk over a tree of layers, and the two views that it gives: nested tuples and paths."""
 
-from __future__ import annotations
-
 import collections
+import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+import types
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, Literal
 
 import jax
 
 from laminax import trees
 from laminax.errors import LayerError
+from laminax.layers.base.node import Node, layers_in
 from laminax.trees import Tree
-
-if TYPE_CHECKING:
-    from laminax.layers.base.interface import Layer
 
 Kind = Literal["weights", "state"]
 KINDS: tuple[Kind, Kind] = ("weights", "state")
 EMPTY: tuple[()] = ()
 
 
-class Node(NamedTuple):
-    layer: Layer
-    path: str
-
-
-def walk(root: Layer) -> Iterator[Node]:
-    """Each layer once, parents first, under the path of its first use."""
+def walk(root: Node) -> Iterator[tuple[Any, str]]:
+    """Each layer once, parents first, with the path of its first use."""
     seen: set[int] = set()
 
-    def visit(layer: Layer, path: str, ordinals: collections.Counter[str]) -> Iterator[Node]:
+    def visit(layer: Node, path: str, ordinals: collections.Counter[str]) -> Iterator[tuple[Node, str]]:
         if id(layer) in seen:
             return
         seen.add(id(layer))
-        if segment := _segment(layer, ordinals):
-            path, ordinals = join(path, segment), collections.Counter()
-        yield Node(layer, path)
+        word, is_numbered = segment_of(layer)
+        if is_numbered:
+            ordinals[word] += 1
+            word = f"{word}_{ordinals[word] - 1}"
+        if word:
+            path, ordinals = join(path, word), collections.Counter()
+        yield layer, path
         for child in layer.sublayers:
             yield from visit(child, path, ordinals)
 
     return visit(root, "", collections.Counter())
 
 
-def _segment(layer: Layer, ordinals: collections.Counter[str]) -> str:
+def layers(root: Node) -> list[Any]:
+    return [layer for layer, _ in walk(root)]
+
+
+def segment_of(layer: Node) -> tuple[str, bool]:
+    """The word that a layer adds to paths, if any, and whether an ordinal follows it."""
+    if layer._path_segment:
+        return layer._path_segment
     is_named = layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_")
     if is_named and not _fixes_the_name(type(layer).__init__):
-        return layer.name
+        return layer.name, False
     if layer._is_transparent:
-        return ""
+        return "", False
     word = layer._kind.partition("(")[0]
-    kind = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_")
-    ordinals[kind] += 1
-    return f"{kind}_{ordinals[kind] - 1}"
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_"), True
 
 
 @functools.cache
@@ -72,11 +74,11 @@ def is_empty(value: Tree) -> bool:
     return value is None or (isinstance(value, tuple | list) and not value)
 
 
-def nest(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> Tree:
+def nest(root: Node, kind: Kind, own: Callable[[Node], Tree]) -> Tree:
     """A layer's own values, if it has any, then an entry for each sublayer. A repeated layer is empty."""
     seen: set[int] = set()
 
-    def visit(layer: Layer) -> Tree:
+    def visit(layer: Node) -> Tree:
         if id(layer) in seen:
             return EMPTY
         seen.add(id(layer))
@@ -90,11 +92,11 @@ def nest(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> Tree:
     return visit(root)
 
 
-def unnest(root: Layer, nested: Tree, kind: Kind) -> list[tuple[Layer, Tree]]:
+def unnest(root: Node, nested: Tree, kind: Kind) -> list[tuple[Node, Tree]]:
     """The inverse of `nest`: each layer with its own values."""
-    found: dict[int, tuple[Layer, Tree]] = {}
+    found: dict[int, tuple[Node, Tree]] = {}
 
-    def visit(layer: Layer, value: Tree) -> None:
+    def visit(layer: Node, value: Tree) -> None:
         if id(layer) in found:
             return
         own, entries = _split(layer, value, kind)
@@ -106,7 +108,7 @@ def unnest(root: Layer, nested: Tree, kind: Kind) -> list[tuple[Layer, Tree]]:
     return list(found.values())
 
 
-def _has_entries(layer: Layer, kind: Kind) -> bool:
+def _has_entries(layer: Node, kind: Kind) -> bool:
     """A layer that only keeps, say, a `Relu` in an attribute shows its own values bare, as in Trax."""
     if "_sublayers" in vars(layer):
         return bool(layer.sublayers)
@@ -117,7 +119,7 @@ def _has_entries(layer: Layer, kind: Kind) -> bool:
     )
 
 
-def _split(layer: Layer, value: Tree, kind: Kind) -> tuple[Tree, Tree]:
+def _split(layer: Node, value: Tree, kind: Kind) -> tuple[Tree, Tree]:
     n_children = len(layer.sublayers)
     if kind in layer._unwrapped:
         return EMPTY, [value]
@@ -132,19 +134,20 @@ def _split(layer: Layer, value: Tree, kind: Kind) -> tuple[Tree, Tree]:
     raise LayerError(f"{layer.name} needs one entry of {kind} for each of {n_children} sublayers, got {got}.")
 
 
-def leaf_paths(node: Node, own: Tree, kind: Kind) -> list[str]:
-    """The paths of a layer's own values, in the order of their leaves."""
+def _leaf_paths(layer: Node, path: str, own: Tree, kind: Kind) -> list[str]:
     keys = list(trees.named_leaves(own))
-    names = node.layer.weight_names if kind == "weights" else node.layer.state_names
-    return [join(node.path, name or "0") for name in (names if len(names) == len(keys) else keys)]
+    names = layer.weight_names if kind == "weights" else layer.state_names
+    return [join(path, name or "0") for name in (names if len(names) == len(keys) else keys)]
 
 
-def by_path(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> dict[str, jax.Array]:
+def by_path(root: Node, kind: Kind, own: Callable[[Node], Tree]) -> dict[str, jax.Array]:
     """Every leaf under its path, in the order of the nested view."""
     named: dict[str, jax.Array] = {}
-    for node in walk(root):
-        value = own(node.layer)
-        for path, leaf in zip(leaf_paths(node, value, kind), jax.tree.leaves(value), strict=True):
+    for layer, layer_path in walk(root):
+        value = own(layer)
+        for path, leaf in zip(
+            _leaf_paths(layer, layer_path, value, kind), jax.tree.leaves(value), strict=True
+        ):
             if path in named:
                 raise LayerError(
                     f'The path "{path}" has the {kind} of two layers. Paths are how weights are saved, '
@@ -154,15 +157,29 @@ def by_path(root: Layer, kind: Kind, own: Callable[[Layer], Tree]) -> dict[str, 
     return named
 
 
-def from_paths(node: Node, like: Tree, kind: Kind, named: dict[str, jax.Array]) -> Tree:
+def from_paths(layer: Node, path: str, like: Tree, kind: Kind, named: Mapping[str, Any]) -> Tree:
     """A layer's own values, with each leaf that `named` holds in place of the one in `like`."""
     leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(structure, map(named.get, leaf_paths(node, like, kind), leaves))
+    return jax.tree.unflatten(structure, map(named.get, _leaf_paths(layer, path, like, kind), leaves))
 
 
-def assign(root: Layer, kind: Kind, named: dict[str, jax.Array]) -> None:
+def assign(root: Node, kind: Kind, named: Mapping[str, Any]) -> None:
     """Stores on each layer those of its leaves that `named` holds."""
-    for node in walk(root):
-        node.layer._stored = node.layer._stored | {
-            kind: from_paths(node, node.layer._stored[kind], kind, named)
-        }
+    for layer, path in walk(root):
+        layer._stored = layer._stored | {kind: from_paths(layer, path, layer._stored[kind], kind, named)}
+
+
+def copies_of(root: Node, sharing: Container[int] = ()) -> dict[int, Any]:
+    """A copy of each layer, by the original's id. They share arrays and other objects with the originals."""
+    copies = {id(layer): copy.copy(layer) for layer in layers(root) if id(layer) not in sharing}
+    for layer in copies.values():
+        rebind(layer, copies)
+    return copies
+
+
+def rebind(layer: Node, substitutes: Mapping[int, Node]) -> None:
+    """Gives a layer new containers, in which each layer that `substitutes` has by id is exchanged."""
+    containers = list, tuple, dict, set, types.MethodType, functools.partial
+    kept = [it for it in vars(layer).values() if it is layer._stored or not isinstance(it, containers)]
+    memo = {id(it): it for it in (*kept, *layers_in(vars(layer)))} | dict(substitutes) | {id(layer): layer}
+    vars(layer).update(copy.deepcopy(vars(layer), memo))

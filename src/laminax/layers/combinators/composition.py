@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers.base import Fn, Layer, tree
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators.routing import Concatenate, Select, elementwise
 from laminax.layers.combinators.stack import Combinator, Stack, apply, as_stack, flattened, from_stack
 
@@ -22,6 +23,8 @@ class Serial(Combinator):
     >>> Serial(Dup(), Multiply(), Add())((3, 1))
     10
     """
+
+    traits, _takes_stack = POSITIONWISE, True
 
     def __init__(
         self, *sublayers: Any, name: str | None = None, sublayers_to_print: list[Layer] | None = None
@@ -62,6 +65,8 @@ class Parallel(Combinator):
     >>> Parallel(Add(), None, Negate())((1, 2, 3, 4))
     (3, 3, -4)
     """
+
+    traits, _takes_stack = POSITIONWISE, True
 
     def __init__(self, *sublayers: Any, name: str | None = None) -> None:
         layers = [as_layer(layer) for layer in sublayers]

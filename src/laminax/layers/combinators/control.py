@@ -1,16 +1,20 @@
 """Combinators that loop and choose inside the compiled program."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from laminax import shapes
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers.base import Layer, frames, id_checks, tree
+from laminax.layers.base import Layer, frames, side_outputs, tree
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import POSITIONWISE, Traits
 from laminax.layers.combinators.composition import as_layer
 from laminax.layers.combinators.routing import Select
 from laminax.layers.combinators.stack import Combinator, Stack, apply, as_stack, from_stack, outputs_of
@@ -30,10 +34,12 @@ class Scan(Combinator):
     from the carry that the last one ended with.
     """
 
+    traits = Traits("cached")
+
     def __init__(
         self, layer: Layer, axis: int = 0, n_carry: int = 1, remat: bool = False, mode: str = "train"
     ) -> None:
-        self.body = body = as_layer(layer)
+        body = as_layer(layer)
         if not 0 <= n_carry < body.n_in or n_carry > body.n_out:
             raise ConfigError(
                 f"Scan cannot carry {n_carry} values through {body.name}, which takes {body.n_in} and gives "
@@ -42,6 +48,10 @@ class Scan(Combinator):
         super().__init__([body], body.n_in, body.n_out)
         self._axis, self._n_scanned, self._remat, self._mode = axis, body.n_in - n_carry, remat, mode
 
+    @property
+    def body(self) -> Layer:
+        return self._sublayers[0]
+
     def init_weights_and_state(self, input_signature: Tree) -> None:
         def one_position(sequence: shapes.ShapeDtype) -> shapes.ShapeDtype:
             shape = list(sequence.shape)
@@ -49,7 +59,9 @@ class Scan(Combinator):
             return sequence.replace(shape=shape)
 
         sequences, carry = self._parts(input_signature)
-        self.body.init(from_stack(jax.tree.map(one_position, sequences) + carry))
+        self.body.init(
+            from_stack(jax.tree.map(one_position, sequences)[: self.body.n_in - len(carry)] + carry)
+        )
 
     def forward(self, inputs: Any) -> Any:
         outputs, carry = self._scan(*self._parts(inputs))
@@ -72,14 +84,17 @@ class Scan(Combinator):
         stack = as_stack(inputs)
         return stack[: self._n_scanned], stack[self._n_scanned : self.n_in]
 
+    def _body_inputs(self, items: Stack, carry: Stack) -> Any:
+        return from_stack(items + carry)
+
     def _scan(self, sequences: Stack, carry: Stack, lengths: jax.Array | None = None) -> tuple[Stack, Stack]:
         weights, key, n_outputs = self.body.weights, self.rng, self.n_out - len(carry)
 
         def step(carried: tuple[Stack, Tree], scanned: tuple[jax.Array, Stack]) -> Any:
             (carry, state), (position, items) = carried, scanned
-            with id_checks.collecting() as id_ranges:
+            with side_outputs.collecting() as found:
                 result, state = self.body.pure_fn(
-                    from_stack(items + carry), weights, state, random.derive(key, position)
+                    self._body_inputs(items, carry), weights, state, random.derive(key, position)
                 )
             stack = outputs_of(self.body, result)
             new_carry = stack[n_outputs:]
@@ -87,16 +102,20 @@ class Scan(Combinator):
                 new_carry = jax.tree.map(
                     lambda new, old: jnp.where(position < lengths, new.T, old.T).T, new_carry, carry
                 )
-            return (new_carry, state), (stack[:n_outputs], id_ranges)
+            return (new_carry, state), (stack[:n_outputs], found)
 
         sequences = jax.tree.map(lambda sequence: jnp.moveaxis(sequence, self._axis, 0), sequences)
         positions = jnp.arange(jax.tree.leaves(sequences)[0].shape[0])
-        (carry, self.body.state), (outputs, id_ranges) = jax.lax.scan(
+        (carry, self.body.state), (outputs, found) = jax.lax.scan(
             jax.checkpoint(step, prevent_cse=False) if self._remat else step,
             (carry, self.body.state),
             (positions, sequences),
         )
-        id_checks.pass_on(id_ranges)
+
+        def along_the_axis(stacked: jax.Array) -> jax.Array:
+            return jnp.moveaxis(stacked, 0, self._axis) if stacked.ndim > self._axis else stacked
+
+        side_outputs.emit(jax.tree.map(along_the_axis, it) if it.kind == "output" else it for it in found)
         return jax.tree.map(lambda output: jnp.moveaxis(output, 0, self._axis), outputs), carry
 
 
@@ -110,6 +129,8 @@ class Cond(Combinator):
 
     With no `false`, the values pass through.
     """
+
+    traits = POSITIONWISE
 
     def __init__(self, cond: Layer, true: Layer, false: Layer | None = None, name: str | None = None) -> None:
         cond, true = as_layer(cond), as_layer(true)
@@ -135,36 +156,77 @@ class Cond(Combinator):
             raise LayerError(f"needs one boolean from {cond.name}, got {shapes.describe(choice)}.")
         weights, state, key = self.weights, self.state, self.rng
 
-        def run(branch: Layer) -> tuple[Stack, Tree]:
-            with frames.opened(self, weights, state, key):  # One frame for both, which may share layers.
-                return apply(branch, tuple(operands)), self.state
+        def run(branch: Layer) -> Tree:
+            # One frame for both, which may share layers.
+            with frames.opened(self, weights, state, key), side_outputs.collecting() as found:
+                return (apply(branch, tuple(operands)), self.state), found
 
-        outputs, self.state = jax.lax.cond(jnp.reshape(choice, ()), lambda: run(true), lambda: run(false))
+        # Both branches must return the same values, so each gives zeros for the other's side outputs.
+        traces = [_traced(functools.partial(run, branch)) for branch in (true, false)]
+        zeros = [jax.tree.map(lambda it: jnp.zeros(it.shape, it.dtype), found) for _, (_, found) in traces]
+
+        def padded(index: int) -> Tree:
+            result, found = traces[index][0]()
+            return result, zeros[0] + found if index else found + zeros[1]
+
+        (outputs, self.state), found = jax.lax.cond(
+            jnp.reshape(choice, ()), lambda: padded(0), lambda: padded(1)
+        )
+        side_outputs.emit(found)
         return from_stack(outputs)
+
+
+def _traced(function: Callable[[], Tree]) -> tuple[Callable[[], Tree], Tree]:
+    """A function that does the same with no further tracing, and the shapes of its results."""
+    program, results = jax.make_jaxpr(function, return_shape=True)()
+    return lambda: jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(program)()), results
 
 
 @configurable
 class Chunk(Combinator):
     """Runs a layer on `chunk_size` rows of the batch at a time, to save memory.
 
-    A batch that the size does not divide runs whole, or is an error if `pass_unchunkable` is false.
+    Rows that are left over make a smaller last chunk, or are an error if `pass_unchunkable` is false.
     """
 
+    traits = POSITIONWISE
+
     def __init__(self, layer: Layer, chunk_size: int, pass_unchunkable: bool = True) -> None:
-        self._scan = Scan(layer, n_carry=0, remat=True)
-        super().__init__(
-            [self._scan], self._scan.n_in, self._scan.n_out, sublayers_to_print=[self._scan.body]
-        )
+        scan = Scan(layer, n_carry=0, remat=True)
+        super().__init__([scan], scan.n_in, scan.n_out, sublayers_to_print=[scan.body])
         self._chunk_size, self._pass_unchunkable = chunk_size, pass_unchunkable
 
     def forward(self, inputs: Any) -> Any:
-        size, n_rows = self._chunk_size, jax.tree.leaves(inputs)[0].shape[0]
-        if not isinstance(n_rows, int):  # An export's batch size is free.
-            return self._scan.body(inputs)
-        if size > 0 and n_rows % size and not self._pass_unchunkable:
+        scan, size, n_rows = self._sublayers[0], self._chunk_size, jax.tree.leaves(inputs)[0].shape[0]
+        if not isinstance(n_rows, int) or size < 1:  # An export's batch size is symbolic.
+            return scan.body(inputs)
+        if (n_left := n_rows % size) and not self._pass_unchunkable:
             raise LayerError(f"cannot cut a batch of {n_rows} into chunks of {size}.")
         # A decoding cache holds every row, so it cannot be cut.
-        if size < 1 or n_rows % size or any(it.mode == "predict" for it, _ in tree.walk(self)):
-            return self._scan.body(inputs)
-        chunks = jax.tree.map(lambda x: x.reshape(n_rows // size, size, *x.shape[1:]), inputs)
-        return jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), self._scan(chunks))
+        if n_rows < size or any(it.mode == "predict" for it in tree.layers(self)):
+            return scan.body(inputs)
+        with side_outputs.collecting() as found:
+            outputs = scan(
+                jax.tree.map(lambda x: x[: n_rows - n_left].reshape(-1, size, *x.shape[1:]), inputs)
+            )
+        results = _merged(outputs, found, size / n_rows)
+        if n_left:
+            with side_outputs.collecting() as found:
+                outputs = scan(jax.tree.map(lambda x: x[None, -n_left:], inputs))
+            last = _merged(outputs, found, n_left / n_rows)
+            results = jax.tree.map(lambda *parts: jnp.concatenate(parts), results, last)
+        side_outputs.emit(results[1])
+        return results[0]
+
+
+def _merged(outputs: Tree, found: list[side_outputs.SideOutput], share: float) -> Tree:
+    """The results of equal chunks as those of their rows. Each chunk holds this share of the batch."""
+
+    def merge(chunks: jax.Array) -> jax.Array:
+        return chunks.reshape(-1, *chunks.shape[2:])
+
+    def weigh(chunks: jax.Array) -> jax.Array:
+        return chunks.ravel() * share
+
+    found = [jax.tree.map(weigh if it.kind in ("loss", "logged") else merge, it) for it in found]
+    return jax.tree.map(merge, outputs), found

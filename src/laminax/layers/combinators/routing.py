@@ -12,6 +12,7 @@ from laminax import shapes
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers.base import Fn, Layer, PureLayer
+from laminax.layers.base.node import POSITIONWISE, Traits
 from laminax.layers.combinators.stack import Combinator, as_stack, from_stack
 
 
@@ -22,6 +23,8 @@ class Select(Combinator):
     >>> Select([1, 0, 0])((1, 2))
     (2, 1, 1)
     """
+
+    traits, _takes_stack = POSITIONWISE, True
 
     def __init__(self, indices: Sequence[int], n_in: int | None = None, name: str | None = None) -> None:
         n_in = max(indices, default=-1) + 1 if n_in is None else n_in
@@ -60,14 +63,19 @@ def Swap() -> Layer:
 @configurable
 def FlattenList() -> Layer:
     """Turns one value that is a nested list into a flat tuple."""
-    return PureLayer(lambda nested: tuple(jax.tree.leaves(nested)), name="FlattenList")
+    return PureLayer(lambda nested: tuple(jax.tree.leaves(nested)), name="FlattenList", traits=POSITIONWISE)
+
+
+def along(axis: Any) -> Traits:
+    """The traits of a layer that works along an axis. Only the last is sure to hold no positions."""
+    return POSITIONWISE if axis == -1 else Traits()
 
 
 @configurable
 def Concatenate(n_items: int = 2, axis: int = -1) -> Layer:
     """Joins the top `n_items` values along an axis."""
     name = "Concatenate" if axis == -1 else f"Concatenate_axis{axis}"
-    return Fn(name, lambda *items: jnp.concatenate(items, axis), n_in=n_items)
+    return Fn(name, lambda *items: jnp.concatenate(items, axis), n_in=n_items, traits=along(axis))
 
 
 @configurable
@@ -79,12 +87,12 @@ def Split(n_items: int = 2, axis: int = -1) -> Layer:
             raise LayerError(f"cannot cut an axis of size {x.shape[axis]} into {n_items} equal parts.")
         return from_stack(jnp.split(x, n_items, axis))
 
-    return Fn("Split", split, n_out=n_items)
+    return Fn("Split", split, n_out=n_items, traits=along(axis))
 
 
 def elementwise(name: str, function: Callable[..., Any], n_in: int = 2, hint: str = "") -> Layer:
     """A layer over inputs that broadcast together. `hint` may speak of the first one's `{width}`."""
-    return Fn(name, functools.partial(_if_shapes_agree, function, hint), n_in=n_in)
+    return Fn(name, functools.partial(_if_shapes_agree, function, hint), n_in=n_in, traits=POSITIONWISE)
 
 
 def _if_shapes_agree(function: Callable[..., Any], hint: str, *inputs: Any) -> Any:

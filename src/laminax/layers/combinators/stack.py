@@ -5,7 +5,8 @@ from typing import Any
 
 from laminax import shapes
 from laminax.errors import ConfigError, LayerError
-from laminax.layers.base import Layer, blame
+from laminax.layers.base import Layer, error_context
+from laminax.layers.base.loading import model_inputs
 
 Stack = tuple[Any, ...]
 
@@ -43,13 +44,13 @@ def outputs_of(layer: Layer, outputs: Any) -> Stack:
         return (outputs,) if layer.n_out else ()
     if not isinstance(outputs, tuple | list) or len(outputs) != layer.n_out:
         problem = LayerError(f"has n_out={layer.n_out}, but returned {shapes.describe(outputs)}.")
-        raise blame.located(problem, blame.subject(layer), layer._built_at)
+        raise error_context.located(problem, error_context.subject(layer), layer._built_at)
     return tuple(outputs)
 
 
 def apply(layer: Layer, stack: Stack) -> Stack:
     """Replaces the layer's inputs, on top of the stack, by its outputs."""
-    return outputs_of(layer, layer(from_stack(stack[: layer.n_in]))) + stack[layer.n_in :]
+    return outputs_of(layer, layer(model_inputs(layer, stack))) + stack[layer.n_in :]
 
 
 def flattened(layers: Any) -> list[Layer]:

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 
 from laminax.config import configurable
-from laminax.layers.base import Layer, frames, id_checks, tree
+from laminax.layers.base import Layer, frames, side_outputs, tree
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import POSITIONWISE, Traits
 from laminax.layers.combinators.composition import as_layer
 from laminax.layers.combinators.stack import Combinator
 from laminax.trees import Tree
@@ -19,8 +20,16 @@ class Wrapper(Combinator):
     """A combinator of one layer, with that layer's inputs and outputs."""
 
     def __init__(self, layer: Any) -> None:
-        self.sublayer = as_layer(layer)
-        super().__init__([self.sublayer], self.sublayer.n_in, self.sublayer.n_out)
+        layer = as_layer(layer)
+        super().__init__([layer], layer.n_in, layer.n_out)
+
+    @property
+    def sublayer(self) -> Layer:
+        return self._sublayers[0]
+
+    @property
+    def _takes_stack(self) -> bool:  # type: ignore[override]
+        return self.sublayer._takes_stack
 
 
 @configurable
@@ -30,26 +39,28 @@ class Accelerate(Wrapper):
     `n_devices` is accepted from programs written for Trax; a call runs where its inputs lie.
     """
 
+    traits = POSITIONWISE
+
     _unwrapped = tree.KINDS
 
     def __init__(self, layer: Layer, n_devices: int | None = None) -> None:
         super().__init__(layer)
 
     def forward(self, inputs: Any) -> Any:
-        if frames.initializer.get() or frames.has_tracers((inputs, self.weights)):
+        if frames.init_trace.get() or frames.has_tracers((inputs, self.weights)):
             return self.sublayer(inputs)
-        outputs, self.state, id_ranges = self._compiled(
+        outputs, self.state, found = self._compiled(
             _settings(self), inputs, self.weights, self.state, self.rng
         )
-        id_checks.raise_if_outside(id_ranges)
+        side_outputs.emit(found)
         return outputs
 
     @functools.cached_property
     def _compiled(self) -> Any:
         @functools.partial(jax.jit, static_argnums=0)
         def run(settings: tuple[Any, ...], *arguments: Any) -> Any:
-            with id_checks.collecting() as id_ranges:
-                return *self.sublayer.pure_fn(*arguments), id_ranges
+            with side_outputs.collecting() as found:
+                return *self.sublayer.pure_fn(*arguments), found
 
         return run
 
@@ -75,6 +86,8 @@ def _settings(root: Layer) -> tuple[Any, ...]:
 class Remat(Wrapper):
     """Keeps only a layer's inputs for the backward pass, which recomputes the rest. No result changes."""
 
+    traits = POSITIONWISE
+
     _unwrapped = tree.KINDS
 
     def __init__(self, layer: Layer) -> None:
@@ -82,19 +95,19 @@ class Remat(Wrapper):
 
     def forward(self, inputs: Any) -> Any:
         outer = frames.frame.get()
-        if outer is None or frames.initializer.get():
+        if outer is None or frames.init_trace.get():
             return self.sublayer(inputs)
 
         @jax.checkpoint
         def run(inputs: Any, weights: Tree, state: Tree, key: jax.Array) -> Tree:
-            with frames.opened(self, weights, state, key) as inner, id_checks.collecting() as id_ranges:
+            with frames.opened(self, weights, state, key) as inner, side_outputs.collecting() as found:
                 inner.n_keys_drawn = outer.n_keys_drawn  # So that dropout draws the masks that it would have.
                 outputs = self.sublayer(inputs)
                 outer.n_keys_drawn = inner.n_keys_drawn
-                return outputs, self.state, id_ranges
+                return outputs, self.state, found
 
-        outputs, self.state, id_ranges = run(inputs, self.weights, self.state, outer.key)
-        id_checks.pass_on(id_ranges)
+        outputs, self.state, found = run(inputs, self.weights, self.state, outer.key)
+        side_outputs.emit(found)
         return outputs
 
 
@@ -104,6 +117,8 @@ class Cache(Wrapper):
 
     It is how a decoder encodes its source once. In any other mode it just runs the layer.
     """
+
+    traits = Traits("none", encodes_source=True)
 
     def __init__(self, layer: Layer, *, mode: str = "predict") -> None:
         super().__init__(layer)
@@ -130,6 +145,8 @@ class BatchLeadingAxes(Wrapper):
     >>> BatchLeadingAxes(Flatten(), n_last_axes_to_keep=2)(jax.numpy.zeros((2, 3, 4, 5))).shape
     (2, 3, 20)
     """
+
+    traits = POSITIONWISE
 
     def __init__(self, layer: Layer, n_last_axes_to_keep: int = 1) -> None:
         super().__init__(layer)

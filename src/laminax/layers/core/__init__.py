@@ -15,17 +15,14 @@ from laminax.layers.core.arithmetic import (
     Sum,
     ThresholdToBinary,
     ToFloat,
-)
-from laminax.layers.core.linear import Dense, Embedding, Unembedding, Weights
-from laminax.layers.core.locally_connected import LocallyConnected1d
-from laminax.layers.core.noise import Dropout, RandomUniform
-from laminax.layers.core.probability import (
     log_gaussian_diag_pdf,
     log_gaussian_pdf,
     log_softmax,
     logsoftmax_sample,
     one_hot,
 )
+from laminax.layers.core.linear import Dense, Embedding, LocallyConnected1d, Unembedding, Weights
+from laminax.layers.core.noise import Dropout, RandomUniform
 
 __all__ = [
     "ArgMax",

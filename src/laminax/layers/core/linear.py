@@ -1,21 +1,25 @@
 """Layers that multiply by, or look up, a trained array."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Int
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.errors import LayerError
+from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
-from laminax.layers import precision
-from laminax.layers.base import Layer, blame, id_checks
+from laminax.layers.base import Layer, side_outputs, tree
+from laminax.layers.base.calls import can_fuse
+from laminax.layers.base.node import POSITIONWISE, Traits, traits_of
 from laminax.layers.combinators.stack import Combinator
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer, ScaledInitializer, filled
-from laminax.shapes import ShapeDtype
+from laminax.shapes import Features, ShapeDtype
 
 _UNIT_LENGTH_ROWS = ScaledInitializer(-1, -2, 1.0, "fan_out", "uniform")
 
@@ -32,21 +36,21 @@ class Affine(Layer):
     ) -> None:
         super().__init__(name=name)
         self._kernel_initializer, self._bias_initializer = kernel_initializer, bias_initializer
-        self._use_bias = use_bias
+        self.use_bias = use_bias
         self.weight_names = ("kernel", "bias") if use_bias else ("kernel",)
 
     def draw_weights(self, kernel_shape: Sequence[int], bias_shape: Sequence[int]) -> Any:
         kernel = self._kernel_initializer(tuple(kernel_shape), random.derive(self.rng, 0))
-        if not self._use_bias:
+        if not self.use_bias:
             return kernel
         return kernel, self._bias_initializer(tuple(bias_shape), random.derive(self.rng, 1))
 
     @property
     def kernel(self) -> jax.Array:
-        return self.weights[0] if self._use_bias else self.weights
+        return self.weights[0] if self.use_bias else self.weights
 
     def add_bias(self, y: jax.Array) -> jax.Array:
-        return y + self.weights[1] if self._use_bias else y
+        return y + self.weights[1] if self.use_bias else y
 
 
 @configurable
@@ -58,6 +62,8 @@ class Dense(Affine):
 
     `use_bfloat16` stores the weights in bfloat16. To compute in it, give the call a `precision`.
     """
+
+    traits = POSITIONWISE
 
     def __init__(
         self,
@@ -71,17 +77,17 @@ class Dense(Affine):
     ) -> None:
         require_counts("Dense", n_units=n_units)
         super().__init__(kernel_initializer, bias_initializer, use_bias, name or f"Dense_{n_units}")
-        self._n_units, self._use_bfloat16 = n_units, use_bfloat16
+        self.n_units, self._use_bfloat16 = n_units, use_bfloat16
 
     @property
     def _kind(self) -> str:
         return "Dense"
 
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
-        weights = self.draw_weights((input_signature.shape[-1], self._n_units), (self._n_units,))
+        weights = self.draw_weights((input_signature.shape[-1], self.n_units), (self.n_units,))
         self.weights = stored_as(weights, self._use_bfloat16)
 
-    def forward(self, x: jax.Array) -> jax.Array:
+    def forward(self, x: Features) -> Features:
         return self.add_bias(_project(x, self.kernel))
 
 
@@ -92,29 +98,26 @@ def require_width(x: jax.Array, width: int) -> None:
 
 def _project(x: jax.Array, kernel: jax.Array, transposed: bool = False) -> jax.Array:
     require_width(x, kernel.shape[transposed])
-    return precision.matmul(x, kernel, transposed)
+    return ops.matmul(x, kernel, transposed)
 
 
 class JoinedDense(Combinator):
-    """`Branch` of `Dense` layers, computed as one matrix product. Their weights stay apart."""
+    """`Branch` of `Dense` layers, computed as one matrix product while they are plain. Weights stay apart."""
+
+    traits = POSITIONWISE
 
     def __init__(self, *layers: Dense) -> None:
         super().__init__(layers, 1, len(layers))
-        self._parts = layers
 
-    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
-        for part in self._parts:
-            part.init(input_signature)
-
-    def forward(self, x: jax.Array) -> tuple[jax.Array, ...]:
-        if not jax.tree.leaves(self.weights):
-            raise blame.not_initialized()
-        if self.mode == "predict":  # Joining would copy the kernels for every token.
-            return tuple(part(x) for part in self._parts)
-        kernels = [part.kernel for part in self._parts]
+    def forward(self, x: Features) -> tuple[Features, ...]:
+        parts = self._sublayers
+        # In decoding, joining would copy the kernels for every token.
+        if self.mode == "predict" or not all(can_fuse(part, Dense) and len(part.weights) for part in parts):
+            return tuple(part(x) for part in parts)
+        kernels = [part.kernel for part in parts]
         joined = _project(x, jnp.concatenate(kernels, axis=1))
         outputs = jnp.split(joined, list(itertools.accumulate(it.shape[1] for it in kernels[:-1])), axis=-1)
-        return tuple(part.add_bias(y) for part, y in zip(self._parts, outputs, strict=True))
+        return tuple(part.add_bias(y) for part, y in zip(parts, outputs, strict=True))
 
 
 @configurable
@@ -140,23 +143,27 @@ class Embedding(Layer):
     ) -> None:
         require_counts("Embedding", vocab_size=vocab_size, d_feature=d_feature)
         super().__init__(name=name or f"Embedding_{vocab_size}_{d_feature}")
-        self.vocab_size, self._d_feature = vocab_size, d_feature
+        self.vocab_size, self.d_feature = vocab_size, d_feature
         self._use_bfloat16, self._kernel_initializer = use_bfloat16, kernel_initializer
 
     @property
     def _kind(self) -> str:
         return "Embedding"
 
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits("none", vocab_size=self.vocab_size)
+
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
-        table = self._kernel_initializer((self.vocab_size, self._d_feature), self.rng)
+        table = self._kernel_initializer((self.vocab_size, self.d_feature), self.rng)
         self.weights = stored_as(table, self._use_bfloat16)
 
-    def forward(self, ids: jax.Array) -> jax.Array:
+    def forward(self, ids: Int[Array, "*batch"]) -> Features:
         ids = jnp.asarray(ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise LayerError(f"needs integer ids, got {ids.dtype}.")
         ids = ids.astype(jnp.int32)
-        id_checks.require_ids(ids, len(self.weights), "token id")
+        side_outputs.require_ids(ids, len(self.weights), "token id")
         return self.weights.at[ids].get(mode="fill", wrap_negative_indices=False)
 
 
@@ -168,24 +175,38 @@ class Unembedding(Layer):
     ShapeDtype((2, 7, 100), float32)
     """
 
+    traits = POSITIONWISE
+
     def __init__(self, embedding: Embedding, *, use_bias: bool = False, name: str | None = None) -> None:
         super().__init__(name=name, sublayers_to_print=[])
-        self.embedding = embedding
+        self.embedding, self._vocab_size = embedding, embedding.vocab_size
         self.weight_names = ("bias",) if use_bias else ()
 
     def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
-        self.embedding.init(ShapeDtype((1,), jnp.int32))
+        self.embedding.init(ShapeDtype((1, 1), jnp.int32))
         if self.weight_names:
-            self.weights = filled((self.embedding.vocab_size,), 0)
+            self.weights = filled((self._n_tokens,), 0)
 
-    def forward(self, x: jax.Array) -> jax.Array:
-        logits = _project(x, self.embedding.weights, transposed=True)
+    def forward(self, x: Features) -> Features:
+        if can_fuse(self.embedding, Embedding):
+            table = self.embedding.weights
+        else:
+            with side_outputs.collecting():  # The lookup of the model's tokens is the call that counts.
+                table = self.embedding(jnp.arange(self._n_tokens)[None])[0]
+        logits = _project(x, table, transposed=True)
         return logits + self.weights if self.weight_names else logits
+
+    @property
+    def _n_tokens(self) -> int:
+        sizes = (traits_of(layer).vocab_size for layer in tree.layers(self.embedding))
+        return next(filter(None, sizes), self._vocab_size)
 
 
 @configurable
 class Weights(Layer):
     """Takes nothing, and gives a trained array."""
+
+    traits = POSITIONWISE
 
     weight_names = ("value",)
 
@@ -205,3 +226,65 @@ class Weights(Layer):
 
     def forward(self, inputs: Any) -> jax.Array:
         return self.weights
+
+
+@configurable
+class LocallyConnected1d(Affine):
+    """Like a convolution over `[batch, length, width]`, but each input position has a kernel of its own.
+
+    >>> LocallyConnected1d(8, 3).weights_and_state_signature(ShapeDtype((2, 10, 4)))[0]
+    (ShapeDtype((10, 3, 4, 8), float32), ShapeDtype((8, 8), float32))
+
+    `padding` is "VALID", "SAME" (zeros) or "WRAP" (the sequence is a ring). The initializer draws each
+    position's kernel on its own, so its fans count the window and not the length.
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: int,
+        kernel_initializer: Initializer = GLOROT_UNIFORM,
+        bias_initializer: Initializer = NEARLY_ZERO,
+        use_bias: bool = True,
+        padding: str = "VALID",
+        *,
+        name: str | None = None,
+    ) -> None:
+        require_counts("LocallyConnected1d", filters=filters, kernel_size=kernel_size)
+        if padding not in ("VALID", "SAME", "WRAP"):
+            raise ConfigError(f'padding is "VALID", "SAME" or "WRAP", got "{padding}".')
+        name = name or f"LocallyConnected1d_{filters}_{kernel_size}"
+        super().__init__(
+            functools.partial(_by_position, kernel_initializer), bias_initializer, use_bias, name
+        )
+        self._filters, self._kernel_size, self._padding = filters, kernel_size, padding
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        length, width = input_signature.shape[-2:]
+        n_outputs = length - self._kernel_size + 1 if self._padding == "VALID" else length
+        if n_outputs < 1:
+            raise LayerError(f"needs at least {self._kernel_size} positions.")
+        self.weights = self.draw_weights(
+            (length, self._kernel_size, width, self._filters), (n_outputs, self._filters)
+        )
+
+    def forward(self, x: jax.Array) -> jax.Array:
+        length, size, width, _ = self.kernel.shape
+        if x.shape[-2:] != (length, width):
+            raise LayerError(
+                f"has weights for {length} positions of width {width}, got {list(x.shape[-2:])}."
+            )
+        # What each position sends to each of the outputs that see it.
+        sent = ops.contract("bli,lkio->blko", x.reshape(-1, length, width), self.kernel)
+        if self._padding == "VALID":
+            sent = sent[:, :, ::-1]  # Trax's checkpoints hold an unpadded window backwards.
+        else:
+            widths = (0, 0), (size // 2, (size - 1) // 2), (0, 0), (0, 0)
+            sent = jnp.pad(sent, widths, mode="wrap" if self._padding == "WRAP" else "constant")
+        n_outputs = sent.shape[1] - size + 1
+        y = functools.reduce(jnp.add, [sent[:, cell : cell + n_outputs, cell] for cell in range(size)])
+        return self.add_bias(y.reshape(*x.shape[:-2], n_outputs, self._filters))
+
+
+def _by_position(initializer: Initializer, shape: tuple[int, ...], rng: jax.Array) -> jax.Array:
+    return jnp.stack([initializer(shape[1:], random.derive(rng, position)) for position in range(shape[0])])

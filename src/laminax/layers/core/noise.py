@@ -6,10 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.fastmath import random
 from laminax.layers.base import Layer, frames, tree
+from laminax.layers.base.calls import can_fuse
+from laminax.layers.base.node import POSITIONWISE
 
 
 @configurable
@@ -22,6 +24,8 @@ class Dropout(Layer):
     One mask serves every index of the `shared_axes`. `rate` can be set between training steps; that
     compiles nothing, unless the layer's rate has always been zero.
     """
+
+    traits = POSITIONWISE
 
     def __init__(
         self, rate: float = 0.0, shared_axes: Sequence[int] | None = None, mode: str = "train"
@@ -43,28 +47,25 @@ class Dropout(Layer):
     def is_active(self) -> bool:
         return self.mode == "train" and (self.rate > 0 or not tree.is_empty(self.state))
 
-    def noise(self) -> tuple[jax.Array, Any]:
-        """A fresh key and the rate, for a parent that applies the mask inside a loop of its own."""
-        frame = frames.frame.get()
-        return frame.next_key() if frame else self.rng, self._rate_in_force
-
     @property
     def _may_be_given_state(self) -> bool:
         return True
 
     @property
     def _rate_in_force(self) -> Any:
-        # The training step lends the rate as state, so that it is not a constant of the program.
+        # The training step passes the rate as state, so that it is not a constant of the program.
         return self.rate if tree.is_empty(self.state) else self.state
 
     def forward(self, x: jax.Array) -> jax.Array:
-        if not self.is_active:
-            return x
-        rate = self._rate_in_force
-        shared = {axis % x.ndim for axis in self._shared_axes}
-        shape = tuple(1 if axis in shared else size for axis, size in enumerate(x.shape))
-        scaled = (x * (1 / (1 - rate))).astype(jnp.result_type(x, 1.0))
-        return jnp.where(random.keep_mask(self.rng, shape, rate), scaled, 0)
+        return ops.dropout(x, self.rng, self._rate_in_force, self._shared_axes) if self.is_active else x
+
+
+def attention_dropout(layer: Any) -> ops.attention.WeightDropout:
+    """An attention layer's dropout, as `ops` takes it. Any but the plain one is called on the weights."""
+    if layer is None or not can_fuse(layer, Dropout) or layer._shared_axes:
+        return layer
+    frame = frames.frame.get()
+    return ops.DropoutNoise(frame.next_key(), layer._rate_in_force) if layer.is_active and frame else None
 
 
 @configurable

@@ -3,19 +3,20 @@
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers import precision
-from laminax.layers.base import Layer, id_checks
-from laminax.layers.metrics.totals import Metric, Totals, like, sum_of, weighted
+from laminax.layers.base import Layer, side_outputs
+from laminax.layers.base.node import Traits
+from laminax.layers.metrics.totals import Metric, Totals, shaped_like, sum_of, weighted
 
 
 def checked_labels(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> jax.Array:
     """The targets as one valid class for each row of logits; padding, whatever it holds, becomes 0."""
-    labels = like(targets, logits[..., 0], "targets").astype(jnp.int32)
+    labels = shaped_like(targets, logits[..., 0], "targets").astype(jnp.int32)
     if weights is not None:
-        labels = jnp.where(like(weights, labels, "weights", may_broadcast=True) != 0, labels, 0)
-    id_checks.require_ids(labels, logits.shape[-1], "class")
+        labels = jnp.where(shaped_like(weights, labels, "weights", may_broadcast=True) != 0, labels, 0)
+    side_outputs.require_ids(labels, logits.shape[-1], "class")
     return labels
 
 
@@ -24,7 +25,7 @@ def _cross_entropy(name: str, n_in: int, smoothing: float | None = None, cutoff:
         raise ConfigError(f"label_smoothing lies from 0 to 1, got {smoothing}.")
 
     def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
-        logits = precision.widened(logits)
+        logits = ops.upcast(logits)
         labels = checked_labels(logits, targets, weights)
         is_target = labels[..., None] == jnp.arange(logits.shape[-1])
         # A masked sum fuses with the softmax's gradient, where a gather would need a scatter.
@@ -35,7 +36,9 @@ def _cross_entropy(name: str, n_in: int, smoothing: float | None = None, cutoff:
         losses = jax.nn.logsumexp(logits, axis=-1) - expected
         return weighted(jnp.maximum(losses - cutoff, 0) if cutoff else losses, weights)
 
-    return Metric(name, count, n_in)
+    metric = Metric(name, count, n_in)
+    metric.traits = Traits(is_class_loss=n_in == 3)
+    return metric
 
 
 @configurable
@@ -79,13 +82,13 @@ def BinaryCrossEntropy() -> Layer:
     """The mean cross-entropy of logits against targets from 0 to 1, with no weights."""
 
     def count(logits: jax.Array, targets: jax.Array) -> Totals:
-        return weighted(jax.nn.softplus(logits) - logits * like(targets, logits, "targets"))
+        return weighted(jax.nn.softplus(logits) - logits * shaped_like(targets, logits, "targets"))
 
     return Metric("BinaryCrossEntropy", count, 2)
 
 
 def _count_from_probabilities(probabilities: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
-    targets = like(targets, probabilities, "targets")
+    targets = shaped_like(targets, probabilities, "targets")
     # The floor keeps a saturated sigmoid's loss and gradient finite.
     log_yes, log_no = (jnp.log(jnp.maximum(p, 1e-18)) for p in (probabilities, 1 - probabilities))
     return weighted(-targets * log_yes - (1 - targets) * log_no, weights)
@@ -108,7 +111,7 @@ def L2Loss() -> Layer:
     """The weighted mean of the squared error."""
 
     def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
-        return weighted(jnp.square(outputs - like(targets, outputs, "targets")), weights)
+        return weighted(jnp.square(outputs - shaped_like(targets, outputs, "targets")), weights)
 
     return Metric("L2Loss", count, 3)
 
@@ -118,7 +121,7 @@ def SmoothL1Loss() -> Layer:
     """The weighted mean of `error² / 2` where the error is under 1, and `|error| - 1/2` beyond."""
 
     def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
-        error = jnp.abs(outputs - like(targets, outputs, "targets"))
+        error = jnp.abs(outputs - shaped_like(targets, outputs, "targets"))
         return weighted(jnp.where(error < 1, error**2 / 2, error - 0.5), weights)
 
     return Metric("SmoothL1Loss", count, 3)

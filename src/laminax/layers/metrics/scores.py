@@ -9,16 +9,16 @@ from laminax.layers.base import Layer
 from laminax.layers.combinators import Serial
 from laminax.layers.core import one_hot
 from laminax.layers.metrics.losses import checked_labels
-from laminax.layers.metrics.totals import Metric, Totals, like, mean_of, weighted
+from laminax.layers.metrics.totals import Metric, Totals, mean_of, shaped_like, weighted
 
 
 def _count_right(predictions: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
-    return weighted(predictions == like(targets, predictions, "targets"), weights)
+    return weighted(predictions == shaped_like(targets, predictions, "targets"), weights)
 
 
 def _count_right_rows(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
-    counts = like(weights, predictions, "weights", may_broadcast=True) != 0
-    is_wrong = counts & (predictions != like(targets, predictions, "targets"))
+    counts = shaped_like(weights, predictions, "weights", may_broadcast=True) != 0
+    is_wrong = counts & (predictions != shaped_like(targets, predictions, "targets"))
     positions = tuple(range(1, predictions.ndim))
     return weighted(~is_wrong.any(positions), counts.any(positions))
 

@@ -2,17 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from laminax import shapes
+from laminax import ops, shapes
 from laminax.errors import LayerError
-from laminax.layers import precision
-from laminax.layers.base import Layer, PureLayer
-from laminax.layers.combinators import Serial
+from laminax.layers.base import PureLayer, frames, tree
 from laminax.layers.combinators.stack import as_stack
+from laminax.layers.combinators.wrappers import Wrapper
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +33,23 @@ def sum_of(totals: Totals) -> jax.Array:
     return totals.sum
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    """Totals, with the function that turns them into the metric's value."""
+
+    totals: Totals
+    finish: Callable[[Totals], Any] = dataclasses.field(default=mean_of, metadata={"static": True})
+
+    @property
+    def value(self) -> Any:
+        return self.finish(self.totals)
+
+
+# The value and the totals of each `Metric` that has run inside a `Counting`.
+_counted: ContextVar[list[tuple[Any, Counted]] | None] = ContextVar("counted", default=None)
+
+
 class Metric(PureLayer):
     """A scalar computed in two steps: `count` gives `Totals` from the inputs, and `finish` the value.
 
@@ -48,20 +65,27 @@ class Metric(PureLayer):
     def __init__(
         self, name: str, count: Callable[..., Totals], n_in: int, *, finish: Callable[[Totals], Any] = mean_of
     ) -> None:
-        super().__init__(lambda inputs: finish(count(*as_stack(inputs))), n_in, name=name)
+        super().__init__(count, n_in, name=name)
         self.count, self.finish = count, finish
+
+    def forward(self, inputs: Any, weights: Any = ()) -> Any:
+        counted = Counted(self.count(*as_stack(inputs)), self.finish)
+        value, noted = counted.value, _counted.get()
+        if noted is not None:
+            noted.append((value, counted))
+        return value
 
 
 def weighted(values: jax.Array, weights: jax.Array | None = None) -> Totals:
     """The totals of a weighted mean. A value of weight zero counts for nothing, even if it is not finite."""
-    values = precision.widened(values)
+    values = ops.upcast(values)
     if weights is None:
         return Totals(values.sum(), jnp.float32(values.size))
-    weights = like(weights, values, "weights", may_broadcast=True).astype(values.dtype)
+    weights = shaped_like(weights, values, "weights", may_broadcast=True).astype(values.dtype)
     return Totals(jnp.where(weights != 0, values * weights, 0).sum(), weights.sum())
 
 
-def like(array: Any, model: jax.Array, noun: str, may_broadcast: bool = False) -> jax.Array:
+def shaped_like(array: Any, model: jax.Array, noun: str, may_broadcast: bool = False) -> jax.Array:
     """`array` in the shape of `model`. Left alone, `[n]` against `[n, 1]` would silently be `[n, n]`."""
     array = jnp.asarray(array)
     if [size for size in array.shape if size != 1] == [size for size in model.shape if size != 1]:
@@ -72,17 +96,13 @@ def like(array: Any, model: jax.Array, noun: str, may_broadcast: bool = False) -
     raise LayerError(f"needs {noun} of shape {list(model.shape)}, got {shapes.describe(array)}.")
 
 
-def counting(layer: Layer) -> tuple[Layer, Callable[[Totals], Any] | None]:
-    """A layer with the same weights that gives `Totals`, and the function that finishes them.
+class Counting(Wrapper):
+    """Runs a loss or a metric. If its value is a `Metric`'s own, unchanged, it gives that one's `Counted`."""
 
-    A `Serial` inherits from its last layer. Any other layer comes back as it is, with no function.
-    """
-    if isinstance(layer, Metric):
-        counter = PureLayer(lambda inputs: layer.count(*as_stack(inputs)), layer.n_in, name=layer.name)
-        counter._built_at = layer._built_at
-        return counter, layer.finish
-    if type(layer) is Serial and layer.sublayers:
-        counter_of_last, finish = counting(layer.sublayers[-1])
-        if finish:
-            return Serial(layer.sublayers[:-1], counter_of_last, name=layer.name), finish
-    return layer, None
+    _unwrapped = tree.KINDS
+
+    def forward(self, inputs: Any) -> Any:
+        counted: list[tuple[Any, Counted]] = []
+        with frames.setting(_counted, counted):
+            value = self.sublayer(inputs)
+        return next((totals for result, totals in counted if result is value), value)

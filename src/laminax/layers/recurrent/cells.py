@@ -1,22 +1,26 @@
 """Cells: one position's input and a state to an output and the next state."""
 
-import functools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import LayerError
 from laminax.fastmath import random
-from laminax.layers import precision
-from laminax.layers.base import Fn, Layer, blame
+from laminax.layers.activations import Sigmoid, Tanh
+from laminax.layers.base import Fn, Layer, error_context
+from laminax.layers.base.node import POSITIONWISE
+from laminax.layers.combinators import Branch, Composite, Gate, Multiply, Serial
+from laminax.layers.convolution import Conv
+from laminax.layers.core import Dropout
 from laminax.layers.core.linear import require_width
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO, Initializer, RandomUniformInitializer
-from laminax.layers.recurrent.unrolling import Arrays
-from laminax.shapes import ShapeDtype
+from laminax.ops import recurrence
+from laminax.ops.recurrence import Arrays
+from laminax.shapes import Features, ShapeDtype
 
 _SMALL_UNIFORM = RandomUniformInitializer(0.01)
 
@@ -27,6 +31,9 @@ class GatedCell(Layer):
     Keeping `prepare` apart from `step` lets `Recurrent` take the input's share out of its loop.
     """
 
+    traits = POSITIONWISE
+
+    step: recurrence.Step
     n_state_parts: int
     _n_gates: tuple[int, ...]  # For each pair. The first pair's bias starts at `forget_bias`.
 
@@ -43,11 +50,6 @@ class GatedCell(Layer):
         self.n_units, self.d_state, self._forget_bias = n_units, n_units * self.n_state_parts, forget_bias
         self._kernel_initializer, self._bias_initializer = kernel_initializer, bias_initializer
 
-    @staticmethod
-    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
-        """The new state, whose last part is the output, and what each recurrent kernel multiplied."""
-        raise NotImplementedError
-
     def init_weights_and_state(self, input_signature: tuple[ShapeDtype, ShapeDtype]) -> None:
         n_rows, weights = input_signature[0].shape[-1] + self.n_units, []
         for index, n_gates in enumerate(self._n_gates):
@@ -60,20 +62,20 @@ class GatedCell(Layer):
     def prepare(self, x: jax.Array, state: jax.Array) -> tuple[Arrays, Arrays, Arrays]:
         """The arguments of `step`. `x` may hold every position."""
         if not self.weights:
-            raise blame.not_initialized()
+            raise error_context.not_initialized()
         kernels, biases = self.weights[::2], self.weights[1::2]
         width = len(kernels[0]) - self.n_units
         require_width(x, width)
         if state.shape[-1] != self.d_state:
             raise LayerError(f"needs a state of width {self.d_state}, got width {state.shape[-1]}.")
         projections = tuple(
-            precision.matmul(x, kernel[:width]) + bias for kernel, bias in zip(kernels, biases, strict=True)
+            ops.matmul(x, kernel[:width]) + bias for kernel, bias in zip(kernels, biases, strict=True)
         )
         dtype = jnp.result_type(state, *projections)
         parts = tuple(jnp.split(state.astype(dtype), self.n_state_parts, axis=-1))
         return projections, parts, tuple(kernel[width:].astype(dtype) for kernel in kernels)
 
-    def forward(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    def forward(self, inputs: tuple[Features, Features]) -> tuple[Features, Features]:
         state, _ = self.step(*self.prepare(*inputs))
         return state[-1], jnp.concatenate(state, axis=-1)
 
@@ -93,7 +95,7 @@ class LSTMCell(GatedCell):
     """
 
     weight_names = ("kernel", "bias")
-    n_state_parts, _n_gates = 2, (4,)
+    step, n_state_parts, _n_gates = staticmethod(recurrence.lstm_step), 2, (4,)
 
     def __init__(
         self,
@@ -105,21 +107,6 @@ class LSTMCell(GatedCell):
         name: str | None = None,
     ) -> None:
         super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)
-
-    @staticmethod
-    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
-        memory, output = state
-        return _lstm_gates(projections[0] + precision.matmul(output, kernels[0]), memory), (output,)
-
-
-# Computing the gates again for the gradient is quicker than storing each of them at each position.
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _lstm_gates(scores: jax.Array, memory: jax.Array) -> Arrays:
-    # One pass serves all four, since sigmoid(x) = tanh(x / 2) / 2 + 1 / 2.
-    scale = np.repeat([0.5, 1, 0.5, 0.5], memory.shape[-1]).astype(scores.dtype)
-    write, candidate, keep, read = jnp.split(jnp.tanh(scores * scale) * scale + (1 - scale), 4, axis=-1)
-    memory = keep * memory + write * candidate
-    return memory, read * jnp.tanh(memory)
 
 
 @configurable
@@ -136,7 +123,7 @@ class GRUCell(GatedCell):
     """
 
     weight_names = ("gate_kernel", "gate_bias", "candidate_kernel", "candidate_bias")
-    n_state_parts, _n_gates = 1, (2, 1)
+    step, n_state_parts, _n_gates = staticmethod(recurrence.gru_step), 1, (2, 1)
 
     def __init__(
         self,
@@ -148,15 +135,6 @@ class GRUCell(GatedCell):
         name: str | None = None,
     ) -> None:
         super().__init__(n_units, forget_bias, kernel_initializer, bias_initializer, name)
-
-    @staticmethod
-    def step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
-        (old,) = state
-        gates = jax.nn.sigmoid(projections[0] + precision.matmul(old, kernels[0]))
-        keep, read = jnp.split(gates, 2, axis=-1)
-        seen = read * old
-        candidate = jnp.tanh(projections[1] + precision.matmul(seen, kernels[1]))
-        return (keep * old + (1 - keep) * candidate,), (old, seen)
 
 
 @configurable
@@ -178,3 +156,54 @@ def require_sequences(x: jax.Array) -> None:
     if x.ndim != 3:
         hint = "Token ids need an Embedding first." if jnp.issubdtype(x.dtype, jnp.integer) else ""
         raise LayerError(f"needs vectors [batch, length, width], got {x.ndim} axes.", hint)
+
+
+@configurable
+class GeneralGRUCell(Composite):
+    """`u * memory(x) + (1 - u) * tanh(transform(r * x))`, where `u` and `r` are gates on transforms of `x`.
+
+    >>> from laminax.layers import Dense
+    >>> from laminax.shapes import ShapeDtype
+    >>> GeneralGRUCell(lambda: Dense(4)).output_signature(ShapeDtype((2, 4)))
+    ShapeDtype((2, 4), float32)
+
+    The first four arguments make layers; `candidate_transform` is called three times.
+    """
+
+    def __init__(
+        self,
+        candidate_transform: Callable[[], Layer],
+        memory_transform_fn: Callable[[], Layer] | None = None,
+        gate_nonlinearity: Callable[[], Layer] = Sigmoid,
+        candidate_nonlinearity: Callable[[], Layer] = Tanh,
+        dropout_rate_c: float = 0.1,
+        sigmoid_bias: float = 0.5,
+        *,
+        mode: str = "train",
+        name: str | None = None,
+    ) -> None:
+        def gate(name: str) -> Layer:
+            shift = Fn("AddSigmoidBias", lambda x: x + sigmoid_bias)
+            return Serial(candidate_transform(), shift, gate_nonlinearity(), name=name)
+
+        memory = Serial(memory_transform_fn() if memory_transform_fn else None, name="memory")
+        candidate = [
+            Branch(None, gate("reset")),
+            Multiply(),
+            Serial(candidate_transform(), candidate_nonlinearity(), name="candidate"),
+            Dropout(dropout_rate_c, mode=mode),
+        ]
+        super().__init__(Branch(memory, gate("update"), candidate), Gate(), name=name)
+
+
+@configurable
+def ConvGRUCell(
+    n_units: int, kernel_size: Sequence[int] = (3, 3), *, mode: str = "train", name: str | None = None
+) -> Layer:
+    """`GeneralGRUCell` of convolutions, on images with `n_units` channels (Kaiser and Sutskever 2016).
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> ConvGRUCell(3).output_signature(ShapeDtype((2, 8, 8, 3)))
+    ShapeDtype((2, 8, 8, 3), float32)
+    """
+    return GeneralGRUCell(lambda: Conv(n_units, kernel_size, padding="SAME"), mode=mode, name=name)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers.base import Fn, Layer
-from laminax.layers.base.caches import Cursor
+from laminax.layers.base.calls import can_fuse
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators import Composite, Scan, Select, Serial
-from laminax.layers.combinators.stack import Combinator
+from laminax.layers.combinators.stack import Stack
 from laminax.layers.recurrent.cells import GatedCell, GRUCell, LSTMCell, require_sequences, zero_state
-from laminax.layers.recurrent.unrolling import Marks, unroll
+from laminax.ops.recurrence import Masks, unroll
 
 
 @configurable
@@ -49,13 +50,15 @@ class Recurrent(Composite):
         def start(*sequences: jax.Array) -> tuple[jax.Array, ...]:
             return *sequences, zero_state(sequences[0], width)
 
-        if isinstance(cell, GatedCell) and type(cell).forward is GatedCell.forward:
-            scan: Layer = _GatedScan(cell, self._resets, mode)
+        if isinstance(cell, GatedCell):
+            scan: Layer = _CellScan(cell, self._resets, mode)
         else:
-            body = Serial(Fn("Reset", _reset, n_out=2), cell) if self._resets else cell
+            body = Serial(Fn("Reset", _reset, n_out=2, traits=POSITIONWISE), cell) if self._resets else cell
             scan = Scan(body, axis=1, mode=mode)
         super().__init__(
-            None if initial_state else Fn(self._kind, start, n_in=scan.n_in - 1, n_out=scan.n_in),
+            None
+            if initial_state
+            else Fn(self._kind, start, n_in=scan.n_in - 1, n_out=scan.n_in, traits=POSITIONWISE),
             scan,  # outputs, state
             None if return_state else Select([0], n_in=2),
             name=name,
@@ -66,47 +69,38 @@ def _reset(x: jax.Array, is_start: jax.Array, state: Any) -> tuple[jax.Array, An
     return x, jax.tree.map(lambda part: jnp.where(is_start, 0, part.T).T, state)
 
 
-class _GatedScan(Combinator):
-    """What `Scan(cell, axis=1)` computes, for a cell that lets most of its work leave the loop."""
+class _CellScan(Scan):
+    """`Scan(cell, axis=1)`, with most of a plain `LSTMCell`'s or `GRUCell`'s work taken out of the loop."""
 
-    def __init__(self, cell: GatedCell, resets: bool, mode: str) -> None:
-        super().__init__([cell], n_in=2 + resets, n_out=2)
-        self._cell, self._mode = cell, mode
+    def __init__(self, cell: Layer, resets: bool, mode: str) -> None:
+        super().__init__(cell, 1, 1, False, mode)
+        self._n_in, self._n_scanned = 2 + resets, 1 + resets
 
-    def init_weights_and_state(self, input_signature: Any) -> None:
-        x, *_, state = input_signature
-        self._cell.init((x.replace(shape=x.shape[:1] + x.shape[2:]), state))
+    def _body_inputs(self, items: Stack, carry: Stack) -> Any:
+        return _reset(*items, *carry) if items[1:] else items + carry
 
-    def forward(self, inputs: Any) -> tuple[jax.Array, jax.Array]:
-        return self._scan(inputs[:-1], inputs[-1], padding=None)
-
-    def init_cache(self, inputs: Any, capacity: int | None) -> jax.Array:
-        return inputs[-1]
-
-    def decode(self, inputs: Any, cache: jax.Array, cursor: Cursor) -> tuple[Any, jax.Array]:
-        padding = jnp.arange(cursor.length)[:, None, None] >= cursor.count[:, None]
-        outputs, state = self._scan(inputs[:-1], cache, padding if cursor.has_padding else None)
-        return (outputs, state), state
-
-    def _scan(
-        self, sequences: Any, state: jax.Array, padding: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
+    def _scan(self, sequences: Stack, carry: Stack, lengths: jax.Array | None = None) -> tuple[Stack, Stack]:
+        cell: Any = self.body
         x, *starts = sequences
-        require_sequences(x)
         if starts and starts[0].shape != x.shape[:2]:
             raise LayerError(
                 f"needs episode starts of shape {list(x.shape[:2])}, got {list(starts[0].shape)}."
             )
-        marks = Marks(starts[0].T[..., None] != 0 if starts else None, padding)
-        outputs, parts = unroll(self._cell.step, *self._cell.prepare(x.swapaxes(0, 1), state), marks)
-        return outputs.swapaxes(0, 1), jnp.concatenate(parts, axis=-1)
+        require_sequences(x)
+        if not can_fuse(cell, LSTMCell, GRUCell):
+            return super()._scan(sequences, carry, lengths)
+        padding = None if lengths is None else jnp.arange(x.shape[1])[:, None, None] >= lengths[:, None]
+        masks = Masks(starts[0].T[..., None] != 0 if starts else None, padding)
+        projections, state, kernels = cell.prepare(x.swapaxes(0, 1), *carry)
+        outputs, parts = unroll(cell.step, projections, state, kernels, masks)
+        return (outputs.swapaxes(0, 1),), (jnp.concatenate(parts, axis=-1),)
 
     @property
     def _kind(self) -> str:
         return "Scan"
 
 
-class _OfOneKindOfCell(Recurrent):
+class _BuiltInRecurrent(Recurrent):
     """`Recurrent`, with a cell that it makes itself."""
 
     _cell_class: Any
@@ -129,7 +123,7 @@ class _OfOneKindOfCell(Recurrent):
 
 
 @configurable
-class LSTM(_OfOneKindOfCell):
+class LSTM(_BuiltInRecurrent):
     """An `LSTMCell` along `[batch, length, width]`, of any width. See `Recurrent` for the options.
 
     >>> from laminax.shapes import ShapeDtype
@@ -141,7 +135,7 @@ class LSTM(_OfOneKindOfCell):
 
 
 @configurable
-class GRU(_OfOneKindOfCell):
+class GRU(_BuiltInRecurrent):
     """A `GRUCell` along `[batch, length, width]`, of any width. See `Recurrent` for the options.
 
     >>> from laminax.shapes import ShapeDtype

@@ -5,15 +5,17 @@ import math
 import jax
 import jax.numpy as jnp
 
+from laminax import ops
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.layers import precision
 from laminax.layers.base import Layer
 from laminax.layers.base.caches import Cursor
+from laminax.layers.base.node import Traits
 from laminax.layers.core.linear import Affine, require_width
 from laminax.layers.initializers import GLOROT_UNIFORM, NEARLY_ZERO
 from laminax.layers.recurrent.cells import require_sequences, zero_state
-from laminax.shapes import ShapeDtype
+from laminax.ops import recurrence
+from laminax.shapes import Sequences, ShapeDtype
 
 
 @configurable
@@ -30,6 +32,8 @@ class SRU(Affine):
     For an input of another width than `n_units`, a fourth part of the kernel gives the `x` of the last line.
     """
 
+    traits = Traits("cached")
+
     def __init__(
         self, n_units: int, activation: Layer | None = None, mode: str = "train", *, name: str | None = None
     ) -> None:
@@ -43,7 +47,7 @@ class SRU(Affine):
         n_columns = self._n_units * (3 if width == self._n_units else 4)
         self.weights = self.draw_weights((width, n_columns), (n_columns,))
 
-    def forward(self, x: jax.Array) -> jax.Array:
+    def forward(self, x: Sequences) -> Sequences:
         return self._scan(x, self.init_cache(x, None))[0]
 
     def init_cache(self, x: jax.Array, capacity: int | None) -> jax.Array:
@@ -57,15 +61,10 @@ class SRU(Affine):
     def _scan(self, x: jax.Array, memory: jax.Array) -> tuple[jax.Array, jax.Array]:
         require_sequences(x)
         require_width(x, len(self.kernel))
-        scores = self.add_bias(precision.matmul(x, self.kernel))
+        scores = self.add_bias(ops.matmul(x, self.kernel))
         read, keep, candidate, *projected = jnp.split(scores, scores.shape[-1] // self._n_units, axis=-1)
         read, keep = jax.nn.sigmoid(read), jax.nn.sigmoid(keep)
 
-        def step(memory: jax.Array, terms: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-            memory = terms[0] * memory + terms[1]
-            return memory, memory
-
-        terms = [term.swapaxes(0, 1) for term in (keep, (1 - keep) * candidate)]
-        memories = jax.lax.scan(step, memory.astype(keep.dtype), terms)[1].swapaxes(0, 1)
+        memories = recurrence.linear_scan(keep, (1 - keep) * candidate, memory)
         activated = self._activation(memories) if self._activation else memories
         return read * activated + (1 - read) * math.sqrt(3) * (projected[0] if projected else x), memories

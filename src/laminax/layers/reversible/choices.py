@@ -16,13 +16,13 @@ from laminax.layers.base import Layer, frames
 
 Choices = dict[int, list[jax.Array]]  # By the layer's id, in the order of its calls.
 
-_settle: ContextVar[Callable[[int, jax.Array], jax.Array] | None] = ContextVar("settle", default=None)
+_chooser: ContextVar[Callable[[int, jax.Array], jax.Array] | None] = ContextVar("choose", default=None)
 
 
-def settled(layer: Layer, choice: jax.Array) -> jax.Array:
+def remember(layer: Layer, choice: jax.Array) -> jax.Array:
     """`choice`; but when a reversible stack runs `layer` again, what it chose the first time."""
-    settle = _settle.get()
-    return settle(id(layer), choice) if settle else choice
+    choose = _chooser.get()
+    return choose(id(layer), choice) if choose else choice
 
 
 @contextlib.contextmanager
@@ -35,7 +35,7 @@ def recording() -> Iterator[Choices]:
             choices.setdefault(layer_id, []).append(choice)
         return choice
 
-    with frames.setting(_settle, record):
+    with frames.setting(_chooser, record):
         yield choices
 
 
@@ -47,5 +47,5 @@ def replaying(choices: Choices) -> Iterator[None]:
     def replay(layer_id: int, choice: jax.Array) -> jax.Array:
         return next(cycles[layer_id]) if layer_id in cycles else choice
 
-    with frames.setting(_settle, replay):
+    with frames.setting(_chooser, replay):
         yield

@@ -1,6 +1,6 @@
 """A stack whose backward pass rebuilds each layer's inputs from its outputs."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +8,14 @@ import jax.numpy as jnp
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.fastmath import random
-from laminax.layers.base import blame, frames, policy, tree
+from laminax.layers.base import error_context, frames, side_outputs, tree
+from laminax.layers.base.calls import can_fuse
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators import Serial
-from laminax.layers.combinators.stack import Stack, as_stack, flattened, from_stack, outputs_of
+from laminax.layers.combinators.stack import Stack, as_stack, from_stack, outputs_of
 from laminax.layers.reversible import choices
 from laminax.layers.reversible.steps import ReversibleLayer
+from laminax.ops import policy
 from laminax.trees import Tree
 
 
@@ -39,28 +42,41 @@ class ReversibleSerial(Serial, ReversibleLayer):
     and the gradient is the ordinary one: faster, larger, and open to `jax.jvp`.
     """
 
+    traits = POSITIONWISE
+
     def __init__(self, *layers: Any, name: str | None = None, keep_activations: bool = False) -> None:
-        self._steps: list[ReversibleLayer] = []
-        for layer in flattened(layers):
+        super().__init__(layers, name=name)
+        self._keep_activations = keep_activations
+        self._steps()  # Refuses a layer that cannot be undone.
+
+    def _steps(self) -> list[ReversibleLayer]:
+        """The sublayers, with the steps of a plain nested stack in its place."""
+        steps = []
+        for layer in self._sublayers:
             if not isinstance(layer, ReversibleLayer):
                 raise ConfigError(
                     f"ReversibleSerial needs layers that can be undone, and {layer.name} cannot. "
                     "Put it in a ReversibleHalfResidual, or subclass ReversibleLayer."
                 )
-            self._steps += layer._steps if isinstance(layer, ReversibleSerial) else [layer]
-        super().__init__(layers, name=name)
-        self._keep_activations = keep_activations
+            steps += cast(ReversibleSerial, layer)._steps() if can_fuse(layer, ReversibleSerial) else [layer]
+        return steps
 
     def forward(self, inputs: Any) -> Any:
-        if frames.initializer.get() or any(it.mode == "predict" for it, _ in tree.walk(self)):
+        layers = tree.layers(self)
+        if frames.init_trace.get() or any(it.mode == "predict" for it in layers):
             return super().forward(inputs)
         run = jax.custom_vjp(self._run_steps, nondiff_argnums=(0,))
         run.defvjp(self._forward_pass, self._backward_pass)
+        # The custom backward pass would ignore the gradient of a captured output.
+        keeps = self._keep_activations or not policy.current().watched.isdisjoint(map(id, layers[1:]))
         stack = jax.tree.map(_out_of_half_precision, as_stack(inputs))
         # The policy is an argument because JAX may trace both passes after the call has returned.
-        stack, self.state = (self._run_steps if self._keep_activations else run)(
-            policy.current(), stack, self.weights, self.state, self.rng
+        stack, self.state, found = (self._run_steps if keeps else run)(
+            policy.current(), stack, self.weights, self.state, self.rng, frames.step.get()
         )
+        if not keeps:
+            side_outputs.refuse_losses(found, "Give it keep_activations=True.")
+        side_outputs.emit(found)
         return from_stack(stack)
 
     def reverse(
@@ -70,66 +86,53 @@ class ReversibleSerial(Serial, ReversibleLayer):
         stack, key = as_stack(output), self.rng if rng is None else rng
         after = _own_values(self, state if new_state is None else new_state, "state")
         with frames.opened(self, weights, state, key):
-            for index, step in reversed(list(enumerate(self._steps))):
+            for index, step in reversed(list(enumerate(self._steps()))):
                 given = step.weights, step.state, _nested(step, "state", after), random.derive(key, index)
                 inputs = step.reverse(from_stack(stack[: step.n_out]), *given)
                 stack = as_stack(inputs) + stack[step.n_out :]
         return from_stack(stack)
 
-    def _run_steps(self, *arguments: Any) -> tuple[Stack, Tree]:
+    def _run_steps(self, *arguments: Any) -> Tree:
         return self._forward_pass(*arguments)[0]
 
     def _forward_pass(
-        self, call_policy: policy.Policy, stack: Stack, weights: Tree, state: Tree, key: jax.Array
-    ) -> tuple[tuple[Stack, Tree], tuple[Stack, Tree, list[_Visit]]]:
+        self, call_policy: policy.Policy, stack: Stack, weights: Tree, state: Tree, key: jax.Array, at: Any
+    ) -> tuple[Tree, Tree]:
         visits = []
-        with policy.using(*call_policy), frames.opened(self, weights, state, key):
-            for index, step in enumerate(self._steps):
+        with frames.reopened(call_policy, at, self, weights, state, key), side_outputs.collecting() as found:
+            for index, step in enumerate(self._steps()):
                 before, step_key = step.state, random.derive(key, index)
                 with choices.recording() as chosen:
                     outputs = step(from_stack(stack[: step.n_in]), rng=step_key)
                 stack = outputs_of(step, outputs) + stack[step.n_in :]
                 visits.append(_Visit(before, step.state, step_key, chosen))
-            return (stack, self.state), (stack, weights, visits)
+            return (stack, self.state, found), (stack, weights, visits, at)
 
-    def _backward_pass(
-        self, call_policy: policy.Policy, kept: tuple[Stack, Tree, list[_Visit]], grads: tuple[Stack, Tree]
-    ) -> tuple[Stack, Tree, None, None]:
-        (stack, weights, visits), (stack_grads, _) = kept, grads
+    def _backward_pass(self, call_policy: policy.Policy, kept: Tree, grads: Tree) -> Tree:
+        (stack, weights, visits, at), stack_grads = kept, grads[0]
         own_weights = _own_values(self, weights, "weights")
         own_grads: dict[int, Tree] = {}
-        for step, visit in zip(self._steps[::-1], visits[::-1], strict=True):
+        for step, visit in zip(self._steps()[::-1], visits[::-1], strict=True):
             n_out, step_weights = step.n_out, _nested(step, "weights", own_weights)
             # Without the barrier XLA would see work that the forward pass did, and keep its results.
-            given = jax.lax.optimization_barrier((stack[:n_out], stack_grads[:n_out], step_weights, visit))
-            with policy.using(*call_policy):
-                inputs, input_grads, weight_grads = _undo(step, *given)
-            stack, stack_grads = inputs + stack[n_out:], input_grads + stack_grads[n_out:]
+            outputs, output_grads, step_weights, visit = jax.lax.optimization_barrier(
+                (stack[:n_out], stack_grads[:n_out], step_weights, visit)
+            )
+            with (
+                frames.reopened(call_policy, at, step, step_weights, visit.state, visit.key),
+                side_outputs.collecting(),
+                choices.replaying(visit.choices),
+                error_context.naming(step, outputs),
+            ):
+                inputs, (input_grads, weight_grads) = step.reverse_and_grad(
+                    from_stack(outputs), from_stack(output_grads), step_weights, *visit[:3]
+                )
+            stack, stack_grads = as_stack(inputs) + stack[n_out:], as_stack(input_grads) + stack_grads[n_out:]
             for owner, grad in _own_values(step, weight_grads, "weights").items():
                 is_shared = owner in own_grads
                 own_grads[owner] = jax.tree.map(jnp.add, own_grads[owner], grad) if is_shared else grad
-        return (
-            stack_grads,
-            tree.nest(self, "weights", lambda it: own_grads.get(id(it), tree.EMPTY)),
-            None,
-            None,
-        )
-
-
-def _undo(
-    step: ReversibleLayer, outputs: Stack, grads: Stack, weights: Tree, visit: _Visit
-) -> tuple[Stack, Stack, Tree]:
-    """A step's inputs, their gradients, and its weights'."""
-    with (
-        frames.opened(step, weights, visit.state, visit.key),
-        frames.setting(frames.call, frames.Call(step, visit.key)),
-        choices.replaying(visit.choices),
-        blame.blaming(step, outputs),
-    ):
-        inputs, (input_grads, weight_grads) = step.reverse_and_grad(
-            from_stack(outputs), from_stack(grads), weights, visit.state, visit.new_state, visit.key
-        )
-    return as_stack(inputs), as_stack(input_grads), weight_grads
+        weight_grads = tree.nest(self, "weights", lambda it: own_grads.get(id(it), tree.EMPTY))
+        return stack_grads, weight_grads, None, None, None
 
 
 def _out_of_half_precision(x: Any) -> Any:

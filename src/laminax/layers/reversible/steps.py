@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from laminax import shapes
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
-from laminax.layers.base import Layer
+from laminax.layers.base import Layer, side_outputs
+from laminax.layers.base.node import POSITIONWISE
 from laminax.layers.combinators import Select, Serial
 from laminax.layers.combinators.stack import Combinator, apply, as_stack, from_stack
 from laminax.trees import Tree
@@ -46,7 +47,8 @@ class ReversibleLayer(Layer):
         self, inputs: Any, grad: Any, weights: Tree, state: Tree, rng: Any
     ) -> tuple[Any, tuple[Tree, Tree]]:
         def run(inputs: Any, weights: Tree) -> Any:
-            return from_stack(as_stack(self.pure_fn(inputs, weights, state, rng)[0]))
+            with side_outputs.collecting():  # The forward pass has reported them.
+                return from_stack(as_stack(self.pure_fn(inputs, weights, state, rng)[0]))
 
         output, pull_back = jax.vjp(run, inputs, weights)
         return output, pull_back(grad)
@@ -66,17 +68,19 @@ class ReversibleHalfResidual(Combinator, ReversibleLayer):
     Whatever `f` gives under its first output, such as a mask, is dropped.
     """
 
+    traits = POSITIONWISE
+
     def __init__(
         self, *residual_layers: Any, attention_layer: Layer | None = None, name: str | None = None
     ) -> None:
-        self.body = Serial(residual_layers, attention_layer)
-        if not self.body.n_out:
+        body = Serial(residual_layers, attention_layer)
+        if not body.n_out:
             raise ConfigError("ReversibleHalfResidual needs layers that give a value to add.")
-        super().__init__([self.body], 1 + self.body.n_in, 1 + self.body.n_in, name)
+        super().__init__([body], 1 + body.n_in, 1 + body.n_in, name)
 
     def forward(self, inputs: Any) -> Any:
         total, *context = as_stack(inputs)
-        change = apply(self.body, tuple(context))[0]
+        change = apply(self._sublayers[0], tuple(context))[0]
         if jnp.shape(change) != jnp.shape(total):
             raise LayerError(
                 f"cannot add {shapes.describe(change)} to {shapes.describe(total)}.",

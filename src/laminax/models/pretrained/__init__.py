@@ -1,1 +1,27 @@
-"""Models that were trained elsewhere: importing them, describing them and exporting them again."""
+"""Models that were trained elsewhere. These names describe a further family, or a further head."""
+
+from laminax.models.pretrained.description import Head
+from laminax.models.pretrained.family import (
+    ACTIVATIONS,
+    Family,
+    Setting,
+    dense,
+    get_family,
+    norm,
+    register_family,
+    table,
+)
+from laminax.models.pretrained.tokenizer_files import TokenizerFormat
+
+__all__ = [
+    "ACTIVATIONS",
+    "Family",
+    "Head",
+    "Setting",
+    "TokenizerFormat",
+    "dense",
+    "get_family",
+    "norm",
+    "register_family",
+    "table",
+]

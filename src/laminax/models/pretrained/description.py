@@ -2,30 +2,50 @@
 
 import dataclasses
 import json
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from laminax.errors import CheckpointError, ConfigError, did_you_mean
 from laminax.files import failing_as
 from laminax.layers import Layer, Serial
-from laminax.models import bert_heads
-from laminax.models.bert import Head
-from laminax.models.pretrained.families import FAMILIES
-from laminax.models.pretrained.family import ACTIVATIONS
+from laminax.models.pretrained.family import Family, constructor_arguments, get_family
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 
+HeadLayer: TypeAlias = Layer | Callable[[], Layer]
+
 FORMAT_VERSION = 1
 CUSTOM = "custom"  # The task of a model whose head was given as a layer.
-LABELLED_TASKS = ("classification", "tagging")
 _NOT_ONE = "This is not the description of a model"
 
 
-def require_task(family: str, task: str) -> None:
-    if task not in (tasks := FAMILIES[family].tasks):
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """What goes on top of an encoder for one task.
+
+    Attributes:
+        build: Makes the layer from the model's `Description`. It takes `pooled, sequence`, and any mask.
+        has_labels: It has an output for each of the description's labels.
+        reads_pooled_only: It ignores `sequence`, so packed texts need only their first tokens computed.
+        reads_pooled: It needs the encoder's pooler.
+    """
+
+    build: Callable[["Description"], Layer | None]
+    _: dataclasses.KW_ONLY
+    has_labels: bool = False
+    reads_pooled: bool = True
+    reads_pooled_only: bool = False
+
+
+HEADS: dict[str, Head] = {}  # By task.
+
+
+def require_task(family: Family, task: str) -> None:
+    if task not in (tasks := [*dict.fromkeys([*family.tasks, *(HEADS if family.is_encoder else ())])]):
         raise ConfigError(
-            f'The head of a {family} model is one of {", ".join(tasks)}; got "{task}".'
+            f'The head of a {family.name} model is one of {", ".join(tasks)}; got "{task}".'
             + did_you_mean(task, tasks)
         )
 
@@ -39,8 +59,8 @@ class Description:
     True
     """
 
-    family: str  # "bert" or "gpt2".
-    settings: dict[str, Any]  # Arguments of `BERT` or `GPT2`, with the activation by name.
+    family: str  # Such as "bert" or "gpt2".
+    settings: dict[str, Any]  # Arguments of the family's constructor, with any choices by name.
     task: str  # As `from_pretrained` lists them.
     labels: tuple[str, ...] = ()  # The name of each class, in the order of the logits.
     _: dataclasses.KW_ONLY
@@ -49,18 +69,15 @@ class Description:
     head_dropout: float = 0.1
 
     def __post_init__(self) -> None:
-        if self.family not in FAMILIES:
-            raise ConfigError(f'A model family is one of {", ".join(FAMILIES)}; got "{self.family}".')
-        if (self.family, self.task) != ("bert", CUSTOM):
-            require_task(self.family, self.task)
-        if self.task in LABELLED_TASKS and len(self.labels) < 2:
+        if self.task != CUSTOM or not get_family(self.family).is_encoder:
+            require_task(get_family(self.family), self.task)
+        labelled = [task for task, head in HEADS.items() if head.has_labels]
+        if self.task in labelled and len(self.labels) < 2:
             raise ConfigError(
                 f"A {self.task} head needs labels, the names of two or more classes; got {list(self.labels)}."
             )
-        if self.labels and self.task not in LABELLED_TASKS:
-            raise ConfigError(
-                f'labels are for {" and ".join(LABELLED_TASKS)}, but the head is "{self.task}".'
-            )
+        if self.labels and self.task not in labelled:
+            raise ConfigError(f'labels are for {" and ".join(labelled)}, but the head is "{self.task}".')
 
     @property
     def max_len(self) -> int:
@@ -71,7 +88,7 @@ class Description:
     def input_signature(self) -> Tree:
         """That of one text of one token, which is enough to lay out the weights."""
         ids = ShapeDtype((1, 1), np.int32)
-        return (ids, ids, ShapeDtype((1,), np.int32)) if self.family == "bert" else ids
+        return (ids, ids, ShapeDtype((1,), np.int32)) if get_family(self.family).is_encoder else ids
 
     def to_json(self) -> str:
         """An object with `format_version` and each field."""
@@ -118,34 +135,17 @@ class Pretrained(Serial):
     Only the "custom" task needs `head`: the layer that `from_pretrained` was given.
     """
 
-    def __init__(self, description: Description, mode: str = "eval", *, head: Head | None = None) -> None:
-        settings: dict[str, Any] = description.settings | {"mode": mode, "init_checkpoint": None}
-        if "ff_activation" in settings:
-            settings["ff_activation"] = ACTIVATIONS[settings["ff_activation"]]
-        if description.family == "bert":
-            settings["head"] = _head(description) if head is None else head
-        else:
-            settings.setdefault("shift", False)  # Whatever gin binds, the description decides.
-        super().__init__(FAMILIES[description.family].build(**settings).sublayers)
+    def __init__(
+        self, description: Description, mode: str = "eval", *, head: HeadLayer | None = None
+    ) -> None:
+        self.family = get_family(description.family)
+        arguments = constructor_arguments(self.family, description.settings)
+        if self.family.is_encoder:
+            if head is None and description.task == CUSTOM:
+                raise ConfigError(
+                    "This model's head was given as a layer, so building it again needs that head."
+                )
+            arguments["head"] = HEADS[description.task].build(description) if head is None else head
+        built = self.family.build(**arguments, mode=mode)
+        super().__init__(built.sublayers if type(built) is Serial and built.name == "Serial" else built)
         self.description, self.mode = description, mode
-
-
-def _head(description: Description) -> Layer | None:
-    match description.task:
-        case "classification":
-            return bert_heads.BERTClassifierHead(len(description.labels), dropout=description.head_dropout)
-        case "regression":
-            return bert_heads.BERTRegressionHead(dropout=description.head_dropout)
-        case "tagging":
-            return bert_heads.BERTTaggingHead(len(description.labels), dropout=description.head_dropout)
-        case "embedding":
-            return bert_heads.BERTEmbeddingHead(
-                description.pooling or "mean", normalize=description.normalize
-            )
-        case "masked_lm":
-            return bert_heads.BERTMLMHead()
-        case "pretraining":
-            return bert_heads.BERTPretrainingHead(2)
-        case "encoder":
-            return None
-    raise ConfigError("This model's head was given as a layer, so building it again needs that head.")

@@ -1,7 +1,6 @@
 """Writes a model for others to load: as a Hugging Face folder, or as a `jax.export` file."""
 
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,36 +8,38 @@ from typing import Any
 import jax
 import numpy as np
 
-from laminax import shapes
+from laminax import atomic, shapes
 from laminax.arguments import PathLike
-from laminax.checkpoints import atomic
 from laminax.checkpoints.arrays import Arrays, write_safetensors
 from laminax.checkpoints.failures import writing
-from laminax.errors import CheckpointError
-from laminax.extras import import_extra
+from laminax.errors import CheckpointError, import_extra
 from laminax.layers import Layer
-from laminax.models.pretrained import sentence_files, tokenizer_files
-from laminax.models.pretrained.description import CUSTOM, Description, Pretrained
-from laminax.models.pretrained.families import FAMILIES
-from laminax.models.pretrained.family import to_theirs
-from laminax.models.pretrained.tokenizer import BERTTokenizer, GPT2Tokenizer
+from laminax.layers.base import tree
+from laminax.models.pretrained import sentence_files
+from laminax.models.pretrained.description import HEADS, Description, Pretrained
+from laminax.models.pretrained.family import Family
+from laminax.models.pretrained.tokenizer import PretrainedTokenizer
+from laminax.models.pretrained.weights import to_theirs
 from laminax.trees import Tree
 
 
-def save_pretrained(model: Layer, tokenizer: BERTTokenizer | GPT2Tokenizer, folder: PathLike) -> None:
+def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLike) -> None:
     """Writes a folder that `transformers` and `from_pretrained` load: weights, head, labels and tokenizer.
 
     The folder must be new or empty, and appears whole or not at all.
     """
-    if not isinstance(model, Pretrained) or model.description.task == CUSTOM:
+    if not isinstance(model, Pretrained) or model.description.task not in model.family.tasks:
         raise CheckpointError(
             "Only a model from from_pretrained, with a head chosen by name, has a form that Hugging Face "
             "knows. Any model can be written with save_jax_export."
         )
     description, folder = model.description, Path(folder).expanduser().resolve()
+    _require_unchanged(model)
+    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": tokenizer.max_length}
     files = {
-        "config.json": _config(description),
-        "tokenizer_config.json": tokenizer_files.tokenizer_config(tokenizer),
+        "config.json": _config(description, model.family),
+        "tokenizer_config.json": generic
+        | model.family.tokenizer.exported_config(json.loads(tokenizer.definition)),
     }
     if description.pooling or description.task == "embedding":
         width, pooling = description.settings["d_model"], description.pooling or "mean"
@@ -52,21 +53,17 @@ def save_pretrained(model: Layer, tokenizer: BERTTokenizer | GPT2Tokenizer, fold
             write_safetensors(scratch / "model.safetensors", _arrays(model), {"format": "pt"})
             tokenizer.save(scratch)
             for name, contents in files.items():
-                (scratch / name).parent.mkdir(exist_ok=True)
-                _write(scratch / name, (json.dumps(contents, indent=2) + "\n").encode())
+                atomic.write_bytes(scratch / name, (json.dumps(contents, indent=2) + "\n").encode())
             atomic.install(scratch, folder)
 
 
-def _config(description: Description) -> dict[str, Any]:
-    family, settings = FAMILIES[description.family], description.settings
-    config: dict[str, Any] = {
-        "model_type": description.family,
-        "architectures": [family.tasks[description.task]],
-    }
-    config |= {theirs: settings[ours] for ours, (theirs, _) in family.settings.items()}
-    if description.family == "gpt2":
-        return config | {"bos_token_id": settings["eos_id"]}
-    config["classifier_dropout"] = description.head_dropout
+def _config(description: Description, family: Family) -> dict[str, Any]:
+    settings = description.settings
+    config: dict[str, Any] = {"model_type": family.name, "architectures": [family.tasks[description.task]]}
+    config |= {theirs.name: settings[ours] for ours, theirs in family.settings.items()}
+    config |= family.extra_config(settings) if family.extra_config else {}
+    if family.is_encoder:
+        config["classifier_dropout"] = description.head_dropout
     if labels := ("score",) if description.task == "regression" else description.labels:
         config["id2label"] = dict(enumerate(labels))
         config["label2id"] = {label: index for index, label in enumerate(labels)}
@@ -76,17 +73,27 @@ def _config(description: Description) -> dict[str, Any]:
 
 
 def _arrays(model: Pretrained) -> Arrays:
-    description, family = model.description, FAMILIES[model.description.family]
-    weights = _weights_of(model)
-    is_bare = family.tasks[description.task] == "BertModel"
-    places = {
-        name if is_bare else family.prefix + name: place
-        for name, place in family.body(description.settings["n_layers"]).items()
-        # These classes of `transformers` have no pooler.
-        if not (name.startswith("pooler.") and description.task in ("tagging", "masked_lm"))
-    }
-    places |= family.heads.get(description.task, {})
-    return {name: to_theirs(weights, place) for name, place in places.items()}
+    description, family, weights = model.description, model.family, _weights_of(model)
+    is_bare = family.tasks[description.task] == family.bare_architecture
+    if not is_bare and family.is_encoder and not HEADS[description.task].reads_pooled:
+        weights = {path: it for path, it in weights.items() if not path.startswith("pooler/")}
+    body = family.weight_names(description.settings)
+    table = {name if is_bare else family.prefix + name: target for name, target in body.items()}
+    table |= family.heads.get(description.task, {})
+    return {name: to_theirs(weights, target) for name, target in table.items() if target.paths[0] in weights}
+
+
+def _require_unchanged(model: Pretrained) -> None:
+    """`transformers` builds the family's own layers, so it would ignore any that were replaced."""
+    ours, usual = (
+        {(path, type(layer).__name__) for layer, path in tree.walk(it)}
+        for it in (model, Pretrained(model.description))
+    )
+    if changed := sorted(ours ^ usual):
+        raise CheckpointError(
+            f"The layer at {changed[0][0]} has been replaced, so Hugging Face has no class for the model. "
+            "Any model can be written with save_jax_export."
+        )
 
 
 def save_jax_export(
@@ -126,19 +133,11 @@ def save_jax_export(
         *([inputs] if model.n_in == 1 else inputs)
     )
     path = Path(path).expanduser()
-    with writing(path), atomic.scratch_folder(path) as scratch:
-        _write(scratch / "model", exported.serialize())
-        (scratch / "model").replace(path)
+    with writing(path):
+        atomic.write_bytes(path, exported.serialize())
 
 
 def _weights_of(model: Layer) -> dict[str, np.ndarray]:
     if not (weights := jax.device_get(model.named_weights())):
         raise CheckpointError(f"{model.name} has no weights to export. Load or initialise it first.")
     return weights
-
-
-def _write(path: Path, contents: bytes | bytearray) -> None:
-    with path.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        os.fsync(file.fileno())

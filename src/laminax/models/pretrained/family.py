@@ -2,14 +2,14 @@
 
 import dataclasses
 import json
-import re
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from types import NoneType
+from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
-from laminax.errors import CheckpointError
+from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import FastGelu, Gelu, Layer, Relu, Swish, Tanh
+from laminax.models.pretrained.sources import Source, unsupported
+from laminax.models.pretrained.tokenizer_files import Config, TokenizerFormat
 
 ACTIVATIONS: dict[str, Callable[[], Layer]] = {
     "gelu": Gelu,
@@ -23,86 +23,133 @@ ACTIVATIONS: dict[str, Callable[[], Layer]] = {
 }
 
 
-class Place(NamedTuple):
+class Setting(NamedTuple):
+    """An entry of `config.json`. With `choices`, it names one of them, which the constructor is given."""
+
+    name: str
+    default: Any
+    choices: Mapping[str, Any] | None = None
+
+
+class WeightPaths(NamedTuple):
     """Where an outside array goes. With several paths, they share its last axis equally."""
 
     paths: tuple[str, ...]
     is_transposed: bool = False
 
 
-Places = dict[str, Place]
+NameTable: TypeAlias = dict[str, WeightPaths]  # By the array's name in a checkpoint.
 
 
-def table(theirs: str, ours: str) -> Places:
-    return {f"{theirs}.weight": Place((f"{ours}/table",))}
+def table(theirs: str, ours: str) -> NameTable:
+    """The entry for an embedding."""
+    return {f"{theirs}.weight": WeightPaths((f"{ours}/table",))}
 
 
-def norm(theirs: str, ours: str) -> Places:
-    return {f"{theirs}.weight": Place((f"{ours}/scale",)), f"{theirs}.bias": Place((f"{ours}/bias",))}
+def norm(theirs: str, ours: str) -> NameTable:
+    """The entries for a normalisation. That of a bias counts only if the model has one."""
+    names = {"weight": "scale", "bias": "bias"}
+    return {f"{theirs}.{name}": WeightPaths((f"{ours}/{weight}",)) for name, weight in names.items()}
 
 
-def dense(theirs: str, *ours: str, is_transposed: bool = True) -> Places:
-    """PyTorch keeps a linear layer's kernel as `[outputs, inputs]`."""
+def dense(theirs: str, *ours: str, is_transposed: bool = True) -> NameTable:
+    """The entries for a linear layer, whose kernel PyTorch keeps as `[outputs, inputs]`, and any bias."""
     return {
-        f"{theirs}.weight": Place(tuple(f"{layer}/kernel" for layer in ours), is_transposed),
-        f"{theirs}.bias": Place(tuple(f"{layer}/bias" for layer in ours)),
+        f"{theirs}.weight": WeightPaths(tuple(f"{layer}/kernel" for layer in ours), is_transposed),
+        f"{theirs}.bias": WeightPaths(tuple(f"{layer}/bias" for layer in ours)),
     }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
-    """Everything that the importer and the exporter know of one architecture."""
+    """Everything that importing and exporting know of one architecture. See `register_family`.
 
+    Attributes:
+        name: The `model_type` of its `config.json`.
+        build: Makes the model from the settings and `mode`; an encoder also takes `head`.
+        settings: By the name of our argument. They include `vocab_size`, `d_model`, `n_layers`, `max_len`.
+        weight_names: The name table of all but the head, given the settings.
+        tasks: Each task's class in `transformers`. The first is that of a checkpoint with no head to load.
+        is_encoder: It takes `(token_ids, type_ids, idx)`, and gives a head `pooled, sequence, mask`.
+        takes_packing: Its third input may be a `Packing`.
+        fixed: Entries of `config.json`, with the one value that is implemented.
+        heads: The name table of each task's head.
+        bare_architecture, prefix: The class with no head; in any other, this precedes the body's names.
+        other_architectures: Further classes whose body loads as it is.
+        implied_by: An entry that marks its `config.json` where that has no `model_type`.
+        renames: Patterns in older names of arrays, and what replaces each, in order.
+        skipped: Patterns in the names of arrays that hold no weight, and why.
+        extra_config: Further entries for an exported `config.json`, given the settings.
+    """
+
+    name: str
     build: Callable[..., Layer]
-    settings: Mapping[str, tuple[str, Any]]  # Our argument: its name in config.json, and the default there.
-    fixed: Mapping[str, Any]  # Settings of config.json, with the one value that is implemented.
-    tasks: Mapping[str, str]  # Each task's class in `transformers`. The first needs no head.
-    prefix: str  # Before the names of the body's arrays, in a checkpoint that has a head.
-    body: Callable[[int], Places]  # From the number of layers.
-    heads: Mapping[str, Places]  # By task.
-    respellings: Mapping[str, str]  # Patterns in older names, and what replaces each, in order.
-    skipped: Mapping[str, str]  # Patterns in the names of arrays that hold no weight, and why.
-
-    def read_settings(self, config: Mapping[str, Any], source: str) -> dict[str, Any]:
-        """Our constructor's arguments, with the activation by name."""
-        for name, value in self.fixed.items():
-            if config.get(name, value) not in (value, None):
-                raise unsupported(source, name, config[name], [value])
-        settings = {}
-        for ours, (theirs, default) in self.settings.items():
-            value = settings[ours] = default if config.get(theirs) is None else config[theirs]
-            if isinstance(default, str):
-                if value not in list(ACTIVATIONS):
-                    raise unsupported(source, theirs, value, ACTIVATIONS)
-            elif value is not None and not isinstance(value, int | float if type(default) is float else int):
-                raise CheckpointError(f"{source} sets {theirs} to {json.dumps(value)}, which cannot be used.")
-        return settings
-
-    def respell(self, name: str) -> str:
-        """An array's name as the tables have it."""
-        for pattern, replacement in self.respellings.items():
-            name = re.sub(pattern, replacement, name)
-        return name.removeprefix(self.prefix)
-
-    def reason_to_skip(self, name: str) -> str | None:
-        return next((why for pattern, why in self.skipped.items() if re.search(pattern, name)), None)
+    settings: Mapping[str, Setting]
+    weight_names: Callable[[Config], NameTable]
+    tasks: Mapping[str, str]
+    tokenizer: TokenizerFormat = dataclasses.field(default_factory=TokenizerFormat)
+    is_encoder: bool = False
+    takes_packing: bool = False
+    fixed: Config = dataclasses.field(default_factory=dict)
+    heads: Mapping[str, NameTable] = dataclasses.field(default_factory=dict)
+    bare_architecture: str = ""
+    prefix: str = ""
+    other_architectures: tuple[str, ...] = ()
+    implied_by: str | None = None
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    extra_config: Callable[[Config], Config] | None = None
 
 
-def to_ours(name: str, array: np.ndarray, place: Place) -> dict[str, np.ndarray]:
-    # TensorFlow's kernels, unlike its other matrices, already lie as ours do.
-    array = array.T if place.is_transposed and not name.endswith("/kernel") else array
-    return dict(zip(place.paths, np.array_split(np.atleast_1d(array), len(place.paths), -1), strict=True))
+_FAMILIES: dict[str, Family] = {}
+_NEVER_IMPLEMENTED: dict[str, Any] = {
+    "pruned_heads": {},
+    "quantization_config": None,
+    "auto_map": None,
+    "transformers_weights": None,
+}
 
 
-def to_theirs(weights: Mapping[str, np.ndarray], place: Place) -> np.ndarray:
-    array = np.concatenate([weights[path] for path in place.paths], axis=-1)
-    return array.T if place.is_transposed else array
+def register_family(family: Family) -> Family:
+    """Makes a family known to `from_pretrained` and the commands, in place of any of the same name."""
+    _FAMILIES[family.name] = family
+    return family
 
 
-def unsupported(
-    source: str, name: str, value: Any, known: Iterable[Any], advice: str = ""
-) -> CheckpointError:
-    choices = ", ".join(map(json.dumps, known))
-    return CheckpointError(
-        f"{source} sets {name} to {json.dumps(value)}, but laminax implements only {choices}.{advice}"
-    )
+def get_family(name: str) -> Family:
+    """A registered family, such as "bert"."""
+    if name not in _FAMILIES:
+        raise ConfigError(
+            f'A model family is one of {", ".join(_FAMILIES)}; got "{name}". Bring others with --import.'
+        )
+    return _FAMILIES[name]
+
+
+def read_config(source: Source) -> tuple[Family, dict[str, Any]]:
+    """A checkpoint's family, and its settings as plain values."""
+    config = source.config
+    implied = next((it.name for it in _FAMILIES.values() if it.implied_by in config), None)
+    if (name := config.get("model_type", implied)) not in list(_FAMILIES):
+        raise unsupported(source.name, "model_type", name, _FAMILIES)
+    family, settings = _FAMILIES[name], {}
+    for name, value in (_NEVER_IMPLEMENTED | dict(family.fixed)).items():
+        if config.get(name, value) not in (value, None):
+            raise unsupported(source.name, name, config[name], [value])
+    for ours, (theirs, default, choices) in family.settings.items():
+        value = settings[ours] = default if config.get(theirs) is None else config[theirs]
+        if choices is not None and value not in list(choices):
+            raise unsupported(source.name, theirs, value, choices)
+        kind = {float: int | float, NoneType: int | float | dict | list | None}.get(
+            type(default), type(default)
+        )
+        if not isinstance(value, kind):  # type: ignore[arg-type]
+            raise CheckpointError(
+                f"{source.name} sets {theirs} to {json.dumps(value)}, which cannot be used."
+            )
+    return family, settings
+
+
+def constructor_arguments(family: Family, settings: Config) -> dict[str, Any]:
+    """The settings, with each name of a choice replaced by what it names."""
+    choices = {name: it.choices for name, it in family.settings.items() if it.choices}
+    return {name: choices[name][value] if name in choices else value for name, value in settings.items()}

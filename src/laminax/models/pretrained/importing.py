@@ -14,28 +14,26 @@ from laminax.config import configurable
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Unembedding
 from laminax.layers.base import tree
-from laminax.models.bert import Head
-from laminax.models.pretrained import remembering, sentence_files, sources, tokenizer_files, weights
+from laminax.models.pretrained import sentence_files, source_record, sources, weights
 from laminax.models.pretrained.description import (
     CUSTOM,
-    LABELLED_TASKS,
+    HEADS,
     Description,
+    HeadLayer,
     Pretrained,
     require_task,
     with_dropout,
 )
-from laminax.models.pretrained.families import FAMILIES
-from laminax.models.pretrained.family import ACTIVATIONS, unsupported
-from laminax.models.pretrained.sources import Source
+from laminax.models.pretrained.family import Family, constructor_arguments, read_config
+from laminax.models.pretrained.sources import Source, unsupported
 
 _FREE_SETTINGS = ("dropout", "attention_dropout", "embedding_dropout", "shift", "pad_id", "eos_id", "epsilon")
-_BARE_CLASSES = ("BertModel", "BertForMaskedLM", "BertForPreTraining", "BertForNextSentencePrediction")
 
 
 @configurable
 def from_pretrained(
     name_or_path: PathLike,
-    head: str | Head | None = None,
+    head: str | HeadLayer | None = None,
     *,
     labels: Sequence[str] | None = None,
     mode: str = "eval",
@@ -43,7 +41,7 @@ def from_pretrained(
     seed: int = 0,
     revision: str | None = None,
 ) -> tuple[Pretrained, Any]:
-    """A BERT or a GPT-2 with its weights, and its `BERTTokenizer` or `GPT2Tokenizer`.
+    """A model of a known family, such as BERT or GPT-2, with its weights, and its tokenizer.
 
     `name_or_path` is a Hugging Face name or folder, or one of Google's TensorFlow checkpoints.
 
@@ -65,11 +63,12 @@ def from_pretrained(
     `seed`. `mode="train"` turns dropout on, at the checkpoint's rates or at `dropout`. `model.description`
     tells the task, the labels and the rest. `revision` is a branch, tag or commit on the hub.
     """
-    source, family, settings = _open(name_or_path, revision)
+    source = sources.find(name_or_path, revision)
+    family, settings = read_config(source)
     if source.tensorflow_checkpoint:  # A missing shard is told before a missing vocabulary.
         read_tensorflow_checkpoint(source.tensorflow_checkpoint, names=[])
-    tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
-    if family == "bert":
+    tokenizer = family.tokenizer.read(source, settings)
+    if "pad_id" in settings:
         settings["pad_id"] = tokenizer.pad_id  # Some configs say 0 although their tokenizer pads with 1.
     return _load(
         source, family, with_dropout(settings, dropout), head, labels, mode, seed, dropout
@@ -79,35 +78,43 @@ def from_pretrained(
 @configurable
 def pretrained_tokenizer(name_or_path: PathLike, *, revision: str | None = None) -> Any:
     """The tokenizer that `from_pretrained` gives, without reading any weights."""
-    name = os.fspath(name_or_path) + (f"@{revision}" if revision else "")
-    if (tokenizer := remembering.recalled_tokenizer(name)) is None:
-        source, family, settings = _open(name_or_path, revision)
-        tokenizer = tokenizer_files.read_tokenizer(source, family, settings)
-        remembering.note_tokenizer(name, family, tokenizer)
-    return tokenizer
+    name, imports = os.fspath(name_or_path) + (f"@{revision}" if revision else ""), source_record.current()
+    if name not in imports.tokenizers:
+        family, settings = read_config(source := sources.find(name_or_path, revision))
+        imports.tokenizers[name] = family.name, family.tokenizer.read(source, settings)
+    return imports.tokenizers[name][1]
 
 
-def from_arguments(constructor: Callable[..., Any], family: str, arguments: dict[str, Any]) -> Pretrained:
-    """What `BERT` and `GPT2` give for an `init_checkpoint`."""
+def from_arguments(constructor: Callable[..., Any], family: Family, arguments: dict[str, Any]) -> Pretrained:
+    """What a family's constructor gives for an `init_checkpoint`."""
     checkpoint, mode = arguments.pop("init_checkpoint"), arguments.pop("mode")
-    name, head = os.fspath(checkpoint), arguments.pop("head", None)
-    known = remembering.recalled_model(name)
-    if known and known.family == family and (known.task == CUSTOM) == (head is not None):
-        settings = _overridden(known.settings, constructor, arguments, name)
-        return Pretrained(dataclasses.replace(known, settings=settings), mode, head=head)
-
-    source, found, settings = _open(checkpoint)
-    if found != family:
-        raise ConfigError(f"{name} is a {found} model, which {constructor.__name__} cannot load.")
-    if family == "bert" and (source.has("tokenizer.json") or source.has("vocab.txt")):
-        settings["pad_id"] = tokenizer_files.read_tokenizer(source, family, settings).pad_id
-    model = _load(source, family, _overridden(settings, constructor, arguments, name), head, None, mode)
-    remembering.note_model(name, dataclasses.replace(model.description, settings=settings))
+    name, head, imports = os.fspath(checkpoint), arguments.pop("head", None), source_record.current()
+    known = imports.known_models.get(name)
+    if known and known.family == family.name and (known.task == CUSTOM) == (head is not None):
+        settings = _overridden(family, known.settings, constructor, arguments, name)
+        model = Pretrained(dataclasses.replace(known, settings=settings), mode, head=head)
+    else:
+        found, settings = read_config(source := sources.find(checkpoint))
+        if found.name != family.name:
+            raise ConfigError(f"{name} is a {found.name} model, which {constructor.__name__} cannot load.")
+        if "pad_id" in settings and any(
+            map(source.fetch, ("tokenizer.json", *family.tokenizer.vocabulary_files))
+        ):
+            settings["pad_id"] = family.tokenizer.read(source, settings).pad_id
+        model = _load(
+            source, family, _overridden(family, settings, constructor, arguments, name), head, None, mode
+        )
+        known = dataclasses.replace(model.description, settings=settings)
+    imports.models.append((name, known, model))
     return model
 
 
 def _overridden(
-    settings: dict[str, Any], constructor: Callable[..., Any], arguments: dict[str, Any], source: str
+    family: Family,
+    settings: dict[str, Any],
+    constructor: Callable[..., Any],
+    arguments: dict[str, Any],
+    source: str,
 ) -> dict[str, Any]:
     """A checkpoint's settings, with the arguments that were not left at their defaults."""
     parameters = inspect.signature(constructor).parameters
@@ -115,7 +122,7 @@ def _overridden(
     for name, value in given.items():
         if name in _FREE_SETTINGS:
             settings = settings | {name: value}
-        elif value != (ACTIVATIONS[settings[name]] if name == "ff_activation" else settings[name]):
+        elif value != constructor_arguments(family, settings)[name]:
             raise ConfigError(
                 f"{constructor.__name__} was given {name}={getattr(value, '__name__', value)}, but "
                 f"{source} has {settings[name]}. Leave {name} out: the checkpoint decides it."
@@ -123,21 +130,11 @@ def _overridden(
     return settings
 
 
-def _open(name_or_path: PathLike, revision: str | None = None) -> tuple[Source, str, dict[str, Any]]:
-    """A checkpoint's files, its family and its settings."""
-    source = sources.find(name_or_path, revision)
-    # Google's configs, and the first conversions of them, name no type.
-    family = source.config.get("model_type", "bert" if "hidden_size" in source.config else None)
-    if family not in list(FAMILIES):
-        raise unsupported(source.name, "model_type", family, FAMILIES)
-    return source, family, FAMILIES[family].read_settings(source.config, source.name)
-
-
 def _load(
     source: Source,
-    family: str,
+    family: Family,
     settings: dict[str, Any],
-    head: str | Head | None,
+    head: str | HeadLayer | None,
     labels: Sequence[str] | None,
     mode: str,
     seed: int = 0,
@@ -145,7 +142,7 @@ def _load(
 ) -> Pretrained:
     if isinstance(labels, str) or (labels and len(set(map(str, labels))) < len(labels)):
         raise ConfigError(f"labels is a list of different names, got {labels!r}.")
-    config, heads = source.config, FAMILIES[family].heads
+    config, heads = source.config, family.heads
     if isinstance(head, str):
         require_task(family, head)
     pooling, normalize = sentence_files.read_pooling(source) if head in (None, "embedding") else (None, False)
@@ -158,48 +155,51 @@ def _load(
     names = tuple(map(str, labels)) if labels is not None else own_labels if task == own_task else ()
     if head_dropout is None:
         head_dropout = config.get("classifier_dropout")
-    head_dropout = settings["dropout"] if head_dropout is None else head_dropout
+    head_dropout = settings.get("dropout", 0.0) if head_dropout is None else head_dropout
     description = Description(
-        family, settings, task, names, pooling=pooling, normalize=normalize, head_dropout=head_dropout
+        family.name, settings, task, names, pooling=pooling, normalize=normalize, head_dropout=head_dropout
     )
 
-    head_places = dict(heads.get("pretraining", {}))
+    head_names = dict(heads.get("pretraining", {}))
+    if task != CUSTOM and head_names.keys().isdisjoint(heads.get(task, ())):
+        head_names = {}
     if task == CUSTOM or (task, names) == (own_task, own_labels):
-        head_places |= heads.get(own_task, {})
-    elif task in ("regression", *LABELLED_TASKS):
-        head_places = {}
+        head_names |= heads.get(own_task, {})
+
     model = Pretrained(description, mode, head=None if isinstance(head, str) else head)
-    is_tied = any(isinstance(layer, Unembedding) for layer, _ in tree.walk(model))
+    is_tied = any(isinstance(layer, Unembedding) for layer in tree.layers(model))
     if is_tied and not config.get("tie_word_embeddings", True):
         raise unsupported(source.name, "tie_word_embeddings", False, [True])
-    weights.fill(model, arrays, head_places, source.name, seed)
+    weights.load(model, arrays, head_names, source.name, seed)
     return model
 
 
 def _own_head(
-    source: Source, family: str, arrays: Arrays, must_be_known: bool
+    source: Source, family: Family, arrays: Arrays, must_be_known: bool
 ) -> tuple[str, tuple[str, ...]]:
     """The task that the checkpoint was fine-tuned for, and its labels."""
-    config, tasks = source.config, FAMILIES[family].tasks
-    bare = next(iter(tasks))
-    biases = [it for name, it in arrays.items() if FAMILIES[family].respell(name) == "classifier.bias"]
+    config, tasks, bare = source.config, family.tasks, next(iter(family.tasks))
+    kernels = [name for name, it in family.heads.get("classification", {}).items() if it.is_transposed]
+    found = [it for name, it in arrays.items() if weights.current_name(family, name) in kernels[-1:]]
+    n_outputs = len(found[0]) if found else 0
     # Google's fine-tuning script leaves a classifier, and says nothing of it in the config.
-    implied = "classification" if biases and source.tensorflow_checkpoint else bare
+    implied = "classification" if n_outputs and source.tensorflow_checkpoint else bare
     kind = (config.get("architectures") or [tasks[implied]])[0]
+
     problem: tuple[str, Any, Iterable[Any]] | None = None
-    if kind not in (*tasks.values(), *_BARE_CLASSES, "GPT2Model"):
+    if kind not in (*tasks.values(), family.bare_architecture, *family.other_architectures):
         problem = "architectures", kind, dict.fromkeys(tasks.values())
     elif config.get("problem_type") == "multi_label_classification":
         problem = "problem_type", config["problem_type"], ["single_label_classification", "regression"]
-    elif config.get("problem_type") == "regression" and biases and biases[0].size > 1:
-        problem = "its number of regression outputs", biases[0].size, [1]
+    elif config.get("problem_type") == "regression" and n_outputs > 1:
+        problem = "its number of regression outputs", n_outputs, [1]
     if problem and must_be_known:
         raise unsupported(source.name, *problem, f' To load the rest, pass head="{bare}".')
-    task = next((task for task in LABELLED_TASKS if tasks.get(task) == kind), None)
+    task = next((task for task, head in HEADS.items() if head.has_labels and tasks.get(task) == kind), None)
     if problem or task is None:
         return bare, ()
     named = config.get("id2label") or {}
-    n_labels = biases[0].size if biases else len(named) or 2
+    n_labels = n_outputs or len(named) or 2
     if task == "classification" and n_labels == 1:
         return "regression", ()
     if named and set(named) != set(map(str, range(n_labels))):

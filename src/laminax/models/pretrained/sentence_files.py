@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from laminax.models.pretrained.family import unsupported
-from laminax.models.pretrained.sources import Source
+from laminax.models.pretrained.sources import Source, unsupported
 
 _POOLINGS = {
     "pooling_mode_mean_tokens": "mean",

@@ -1,12 +1,11 @@
 """Finds a checkpoint's files: in a folder, on the Hugging Face hub, or in the hub's cache."""
 
-import contextlib
 import dataclasses
 import json
-import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +15,23 @@ from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.failures import reading
 from laminax.errors import CheckpointError
 
-_SMALL_FILES = re.compile(
-    r"(tokenizer|tokenizer_config|special_tokens_map|added_tokens|modules|sentence_bert_config"
-    r"|config_sentence_transformers|\d+_Pooling/config)\.json"
-)
-_VOCABULARIES = ("vocab.txt", "vocab.json", "merges.txt")
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Beside a tokenizer's vocabulary, these are all that is read before the weights.
+_SETTINGS_FILES = [
+    *(
+        "config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
+    *(
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "*_Pooling/config.json",
+    ),
+]
+_WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Source:
 
     name: str  # As the user gave it.
     folder: Path
-    remote_files: tuple[str, ...] = ()
+    is_on_hub: bool = False
     tensorflow_checkpoint: Path | None = None
 
     def has(self, file: str) -> bool:
@@ -53,23 +63,30 @@ class Source:
     def read_weights(self) -> Arrays:
         if self.tensorflow_checkpoint:
             return tensorflow_files.read_tensorflow_checkpoint(self.tensorflow_checkpoint)
-        self._download_weights()
+        found = next(filter(self.has, _WEIGHTS), None) or next(filter(self.fetch, _WEIGHTS), "")
+        if self.is_on_hub and found.endswith(".json"):
+            for shard in sorted(set(hub_files.read_index(self.folder / found).values())):
+                self.fetch(shard)
         return hub_files.read_hub_weights(self.folder)
 
-    def _download_weights(self) -> None:
-        for file in _WEIGHTS:
-            if file in self.remote_files:
-                return self.download([file])
-            if (index := f"{file}.index.json") in self.remote_files:
-                self.download([index])
-                shards = self.read_json(index).get("weight_map", {}).values()
-                return self.download(sorted(set(self.remote_files).intersection(shards)))
+    def fetch(self, file: str) -> bool:
+        """Whether the checkpoint has this file, which is downloaded if need be."""
+        if self.is_on_hub and not self.has(file):
+            import huggingface_hub
 
-    def download(self, files: Iterable[str]) -> None:
-        for file in files:
-            if not self.has(file):
+            with _explaining_hub_errors(self.name), suppress(huggingface_hub.errors.RemoteEntryNotFoundError):
                 # The cache names a folder after its commit, so every file comes from the same one.
-                _download(self.name, file, revision=self.folder.name)
+                huggingface_hub.hf_hub_download(self.name, file, revision=self.folder.name)
+        return self.has(file)
+
+
+def unsupported(
+    source: str, name: str, value: Any, known: Iterable[Any], advice: str = ""
+) -> CheckpointError:
+    choices = ", ".join(map(json.dumps, known))
+    return CheckpointError(
+        f"{source} sets {name} to {json.dumps(value)}, but laminax implements only {choices}.{advice}"
+    )
 
 
 def find(name_or_path: PathLike, revision: str | None = None) -> Source:
@@ -94,79 +111,33 @@ def _on_disk(name: str, path: Path) -> Source:
     if not path.is_dir():
         if path.suffix in (".safetensors", ".bin", ".json"):
             raise CheckpointError(f"{path} is one file of a model. Give its folder, {source.folder}.")
-    elif not any(path.glob("*.index")) or any(
-        source.has(it) or source.has(f"{it}.index.json") for it in _WEIGHTS
-    ):
+    elif not any(path.glob("*.index")) or any(map(source.has, _WEIGHTS)):
         return source
     return dataclasses.replace(source, tensorflow_checkpoint=path)
 
 
 def _on_hub(name: str, revision: str | None) -> Source:
-    cached = _in_cache(name, revision)
-    try:
-        if cached:
-            _require_hub(name, revision)
-        return _from_hub(name, revision)
-    except CheckpointError:
-        if cached is None:
-            raise
-    logging.getLogger("laminax").info("Cannot check %s on the hub, so using the copy in the cache.", name)
-    return cached
-
-
-def _require_hub(name: str, revision: str | None) -> None:
-    """One try, with a time limit. A listing has no limit, and retries for over 20 s before it gives up."""
     import huggingface_hub
 
-    with _reaching(name):
-        url = huggingface_hub.hf_hub_url(name, "config.json", revision=revision)
-        huggingface_hub.get_hf_file_metadata(url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
+    class NoProgressBar(huggingface_hub.utils.tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
 
-
-def _from_hub(name: str, revision: str | None) -> Source:
-    import huggingface_hub
-
-    folder = _download(name, "config.json", revision).parent  # First, since a download has a time limit.
-    with _reaching(name):
-        files = tuple(huggingface_hub.list_repo_files(name, revision=revision))
-    source = Source(name, folder, files)
-    source.download(file for file in files if _SMALL_FILES.fullmatch(file))
-    if "tokenizer.json" not in files:
-        source.download(file for file in _VOCABULARIES if file in files)
+    with _explaining_hub_errors(name):
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=_SETTINGS_FILES, tqdm_class=NoProgressBar
+        )
+    if not (source := Source(name, Path(folder), is_on_hub=True)).has("config.json"):
+        raise CheckpointError(f"{name} on Hugging Face has no config.json, so laminax cannot build it.")
     return source
 
 
-def _in_cache(name: str, revision: str | None) -> Source | None:
-    import huggingface_hub
-
-    # The weights are downloaded last, so where they are, the rest is too.
-    for file in (*_WEIGHTS, *(f"{it}.index.json" for it in _WEIGHTS)):
-        with contextlib.suppress(ValueError):  # The name is not valid.
-            if isinstance(path := huggingface_hub.try_to_load_from_cache(name, file, revision=revision), str):
-                source = Source(name, Path(path).parent)
-                return source if source.has("config.json") else None
-    return None
-
-
-def _download(name: str, file: str, revision: str | None) -> Path:
-    import huggingface_hub
-
-    with _reaching(name):
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-
-
-@contextlib.contextmanager
-def _reaching(name: str) -> Iterator[None]:
-    """One message for each way in which the hub fails."""
+@contextmanager
+def _explaining_hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
-    except errors.RemoteEntryNotFoundError as error:
-        raise CheckpointError(
-            f"{name} on Hugging Face has no {error.response.url.path.rpartition('/')[2]}, so laminax cannot "
-            "build it."
-        ) from error
     except Exception as error:
         # A download that fails says only that the cache lacks the file, and keeps the reason as its cause.
         cause = (isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__) or error

@@ -31,7 +31,9 @@ class Encoding:
     word_ids: list[int | None]  # Which word of its own text; None for one that the tokenizer added.
 
 
-class _PretrainedTokenizer(Tokenizer):
+class PretrainedTokenizer(Tokenizer):
+    """A `Tokenizer` whose definition also holds a padding token and a limit on length."""
+
     def __init__(self, definition: str, name: str = "The tokenizer's definition") -> None:
         super().__init__(definition, name)
         settings = json.loads(definition)
@@ -49,7 +51,7 @@ class _PretrainedTokenizer(Tokenizer):
         return type(self), (self.definition,)
 
 
-class GPT2Tokenizer(_PretrainedTokenizer):
+class GPT2Tokenizer(PretrainedTokenizer):
     """A `Tokenizer` that knows `eos_id`, the id that stands between texts, and the model's `max_length`."""
 
     @property
@@ -57,7 +59,7 @@ class GPT2Tokenizer(_PretrainedTokenizer):
         return self.pad_id
 
 
-class BERTTokenizer(_PretrainedTokenizer):
+class BERTTokenizer(PretrainedTokenizer):
     r"""A `Tokenizer` that makes BERT's inputs.
 
     >>> import pathlib, tempfile
@@ -160,7 +162,7 @@ class BERTTokenizer(_PretrainedTokenizer):
         self, row: Sequence[list[_Token]], template: list[tuple[int, int]], room: int, align: bool
     ) -> Encoding:
         lengths = [len(tokens) for tokens in row]
-        kept = (tokens[:share] for tokens, share in zip(row, _shares(lengths, room), strict=True))
+        kept = (tokens[:budget] for tokens, budget in zip(row, _token_budgets(lengths, room), strict=True))
         entries: list[tuple[Any, ...]] = [
             (*token, type_id)
             for id_, type_id in template
@@ -170,10 +172,7 @@ class BERTTokenizer(_PretrainedTokenizer):
         return Encoding(ids, type_ids, sum(lengths) > room, *((offsets, word_ids) if align else ([], [])))
 
 
-TOKENIZERS: dict[str, type[BERTTokenizer | GPT2Tokenizer]] = {"bert": BERTTokenizer, "gpt2": GPT2Tokenizer}
-
-
-def _shares(lengths: list[int], room: int) -> list[int]:
+def _token_budgets(lengths: list[int], room: int) -> list[int]:
     """How many tokens each text may keep: the shorter up to half the room, and the longer the rest."""
     if len(lengths) == 1:
         return [room]

@@ -1,66 +1,92 @@
-"""Puts a checkpoint's arrays into a model, and accounts for every one of them."""
+"""Moves arrays between a checkpoint's names and a model's paths, and accounts for every one of them."""
 
 import collections
 import logging
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
 from laminax.checkpoints.arrays import Arrays
-from laminax.errors import CheckpointError
+from laminax.errors import CheckpointError, as_list
 from laminax.fastmath import random
 from laminax.layers.base import loading, tree
-from laminax.models.pretrained.description import CUSTOM, Pretrained
-from laminax.models.pretrained.families import FAMILIES
-from laminax.models.pretrained.family import Family, Places, to_ours
+from laminax.models.pretrained.description import CUSTOM, HEADS, Pretrained
+from laminax.models.pretrained.family import Family, NameTable, WeightPaths
 from laminax.shapes import ShapeDtype
 
 UNKNOWN = "not part of this architecture"
 OTHER_HEAD = "part of a head that this model does not use"
 _PRETRAINING = "only for pretraining"
-_USES_NO_POOLER = ("tagging", "embedding", "masked_lm")
 logger = logging.getLogger("laminax")
 
 
-def place_names(names: Iterable[str], family: Family, places: Places) -> tuple[Places, dict[str, str]]:
-    """The place of each of a checkpoint's arrays that has one, and the reason for skipping each other."""
-    placed: Places = {}
+def current_name(family: Family, name: str) -> str:
+    """An array's name as the family's tables have it."""
+    for pattern, replacement in family.renames.items():
+        name = re.sub(pattern, replacement, name)
+    return name.removeprefix(family.prefix)
+
+
+def to_ours(name: str, array: np.ndarray, target: WeightPaths) -> dict[str, np.ndarray]:
+    # TensorFlow's kernels, unlike its other matrices, already lie as ours do.
+    array = array.T if target.is_transposed and not name.endswith("/kernel") else array
+    return dict(zip(target.paths, np.array_split(np.atleast_1d(array), len(target.paths), -1), strict=True))
+
+
+def to_theirs(weights: Mapping[str, np.ndarray], target: WeightPaths) -> np.ndarray:
+    array = np.concatenate([weights[path] for path in target.paths], axis=-1)
+    return array.T if target.is_transposed else array
+
+
+def match_names(names: Iterable[str], family: Family, table: NameTable) -> tuple[NameTable, dict[str, str]]:
+    """The paths of each of a checkpoint's arrays that has any, and the reason for skipping each other."""
+    matched: NameTable = {}
     skipped = {}
     for name in names:
-        spelling = family.respell(name)
-        if spelling not in places:
+        spelling = current_name(family, name)
+        if spelling not in table:
             is_head = any(spelling in head for head in family.heads.values())
-            skipped[name] = family.reason_to_skip(name) or (OTHER_HEAD if is_head else UNKNOWN)
-        elif twin := next((other for other in placed if placed[other] == places[spelling]), None):
+            reasons = (why for pattern, why in family.skipped.items() if re.search(pattern, name))
+            skipped[name] = next(reasons, OTHER_HEAD if is_head else UNKNOWN)
+        elif twin := next((other for other in matched if matched[other] == table[spelling]), None):
             raise CheckpointError(f'The checkpoint holds one weight twice, as "{twin}" and as "{name}".')
         else:
-            placed[name] = places[spelling]
-    return placed, skipped
+            matched[name] = table[spelling]
+    return matched, skipped
 
 
-def fill(model: Pretrained, arrays: Arrays, head_places: Places, source: str, seed: int) -> None:
+def load(model: Pretrained, arrays: Arrays, head_names: NameTable, source: str, seed: int) -> None:
     """Loads the model. A head or a pooler that the checkpoint lacks is drawn; any other gap is an error."""
-    description, family = model.description, FAMILIES[model.description.family]
-    placed, skipped = place_names(arrays, family, family.body(description.settings["n_layers"]) | head_places)
+    description, family = model.description, model.family
+    matched, skipped = match_names(arrays, family, family.weight_names(description.settings) | head_names)
     found: Arrays = {}
-    for name, place in placed.items():
+    for name, target in matched.items():
         if arrays[name].dtype.kind in "iub":
             raise CheckpointError(
                 f'"{name}" in {source} is quantised ({arrays[name].dtype}), which laminax cannot read.'
             )
-        found |= to_ours(name, arrays[name], place)
+        found |= to_ours(name, arrays[name], target)
     drawn = _draw_absent_parts(model, found, seed)
     fresh = {path: it for path, it in drawn.items() if path not in found or found[path].shape != it.shape}
 
     def weights(kind: tree.Kind, wanted: loading.Arrays) -> loading.Arrays | None:
         if kind == "state":
             return None
-        given = {path: array for path, array in (found | fresh).items() if path in wanted}
+        is_spare = (
+            "head/",
+            "pooler/",
+        )  # Any other array with no weight to go to, such as a bias, is a misfit.
+        given = {
+            path: it
+            for path, it in (found | fresh).items()
+            if path in wanted or not path.startswith(is_spare)
+        }
         if problems := loading.misfits(wanted, given):
-            raise CheckpointError(f"The weights in {source} do not fit its config:{loading.listed(problems)}")
-        for name, place in placed.items():
-            if place.paths[0] not in wanted or place.paths[0] in fresh:
+            raise CheckpointError(f"The weights in {source} do not fit its config:{as_list(problems)}")
+        for name, target in matched.items():
+            if target.paths[0] not in wanted or target.paths[0] in fresh:
                 skipped[name] = OTHER_HEAD
         return given
 
@@ -84,16 +110,18 @@ def _draw_absent_parts(model: Pretrained, found: Arrays, seed: int) -> dict[str,
 
 def _report(model: Pretrained, source: str, fresh: list[str], skipped: dict[str, str]) -> None:
     """What every fine-tuning does gets one line. Weights are named where something else happened."""
-    family = FAMILIES[model.description.family]
+    family = model.family
     by_reason = collections.defaultdict(list)
     for name, reason in skipped.items():
-        is_pretraining = reason == OTHER_HEAD and family.respell(name) in family.heads.get("pretraining", {})
+        is_pretraining = reason == OTHER_HEAD and current_name(family, name) in family.heads.get(
+            "pretraining", {}
+        )
         by_reason[_PRETRAINING if is_pretraining else reason].append(name)
     for reason, names in by_reason.items():
         level = {UNKNOWN: logging.WARNING, OTHER_HEAD: logging.INFO}.get(reason, logging.DEBUG)
-        logger.log(level, "Unused in %s (%s): %s.", source, reason, _some(names))
+        logger.log(level, "Unused in %s (%s): %s.", source, reason, _first_few(names))
 
-    expected = ["pooler/"] if model.description.task in _USES_NO_POOLER else []
+    expected = ["pooler/"] if (spec := HEADS.get(model.description.task)) and not spec.reads_pooled else []
     head = {path for path in model.named_weights() if path.startswith("head/")}
     if model.mode == "train" and head and head <= set(fresh):
         instead = " in place of its pretraining head" if _PRETRAINING in by_reason else ""
@@ -101,8 +129,8 @@ def _report(model: Pretrained, source: str, fresh: list[str], skipped: dict[str,
         expected.append("head/")
     if unexpected := [path for path in fresh if not path.startswith(tuple(expected))]:
         level = logging.INFO if model.mode == "train" else logging.WARNING
-        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _some(unexpected))
+        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _first_few(unexpected))
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

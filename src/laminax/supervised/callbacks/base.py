@@ -1,6 +1,6 @@
 """The interface through which anything follows or steers a loop."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from laminax.arguments import is_number
@@ -71,3 +71,19 @@ def require_metric(use: str, name: str, names: Collection[str] | None) -> None:
     """Refuses a name that is not among the eval metrics, if those are known. `use` starts the sentence."""
     if names is not None and name not in names:
         raise ConfigError(f'{use} "{name}", but the eval metrics are: {", ".join(names) or "none"}.')
+
+
+class Routine(TrainingStepCallback):
+    """Does something at the end of each step at which it is due."""
+
+    uses_model = False
+
+    def __init__(self, is_due: Callable[[int], bool], act: Callable[[], Any]) -> None:
+        super().__init__()
+        self._is_due, self._act = is_due, act
+
+    def call_at(self, step: int) -> bool:
+        return self._is_due(step)
+
+    def on_step_end(self, step: int) -> None:
+        self._act()

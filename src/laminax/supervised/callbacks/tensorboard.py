@@ -8,8 +8,7 @@ import jax
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.errors import ConfigError
-from laminax.extras import import_extra
+from laminax.errors import ConfigError, import_extra
 from laminax.supervised import hosts
 from laminax.supervised.callbacks.base import TrainingStepCallback
 

@@ -14,10 +14,10 @@ from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Layer
-from laminax.supervised.decoding.choice import stepper_for
 from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
-from laminax.supervised.decoding.steppers import Given, Stepper, refuse_nan
-from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.decoding.stepper_choice import stepper_for
+from laminax.supervised.decoding.steppers import Constants, Stepper, check_not_nan
+from laminax.supervised.decoding.traits import ModelTraits
 from laminax.trees import Tree
 
 
@@ -55,18 +55,18 @@ def beam_search(
         raise ConfigError(f"n_best can be at most n_beams, got {n_best} and {n_beams}.")
     require_numbers("beam_search", length_penalty=length_penalty)
     rules = _Rules(end_id(eos_id), np.int32(max_length), np.float32(length_penalty), np.int32(n_best))
-    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
     prompts.require_room(max_length)
 
     stepper, prompts = stepper_for(model, prompts), prompts.repeated(n_beams)
-    given = Given.of(model, prompts)
+    constants = Constants.of(model, prompts)
     capacity = rounded_up(prompts.longest + max_length, prompts.traits.n_positions)
-    memory, last = stepper.start(given, prompts, capacity)
+    memory, last = stepper.start(constants, prompts, capacity)
     search = stepper.compiled(_search, static_argnames="capacity")
     beams, saw_nan = jax.device_get(
-        search(given, memory, last.reshape(-1, n_beams), rules, capacity=capacity)
+        search(constants, memory, last.reshape(-1, n_beams), rules, capacity=capacity)
     )
-    refuse_nan(saw_nan)
+    check_not_nan(saw_nan)
 
     rows, found = np.arange(len(beams.tokens)), []
     for places in np.argsort(-beams.scores(rules), axis=1, kind="stable").T[:n_best]:
@@ -131,15 +131,15 @@ class _Search(NamedTuple):
 
 
 def _search(
-    stepper: Stepper, given: Given, memory: Tree, last: jax.Array, rules: _Rules, capacity: int
+    stepper: Stepper, constants: Constants, memory: Tree, last: jax.Array, rules: _Rules, capacity: int
 ) -> tuple[_Beams, jax.Array]:
     n_rows, n_beams = shape = last.shape
 
-    def goes_on(now: _Search) -> jax.Array:
+    def should_continue(now: _Search) -> jax.Array:
         return (now.step < rules.max_length) & ~now.beams.are_settled(rules) & ~now.saw_nan
 
     def grow(now: _Search) -> _Search:
-        logits, memory = stepper.step(given, now.memory, now.last.ravel())
+        logits, memory = stepper.step(constants, now.memory, now.last.ravel())
         beams, origins = now.beams.grown(logits.reshape(*shape, -1), now.step, rules.end_id)
         memory = stepper.reorder(memory, (origins + n_beams * jnp.arange(n_rows)[:, None]).ravel())
         return _Search(beams, memory, beams.tokens[..., now.step], now.step + 1, jnp.isnan(logits).any())
@@ -148,5 +148,7 @@ def _search(
     log_probs = jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0)
     tokens = jnp.zeros((*shape, capacity), jnp.int32)
     beams = _Beams(tokens, log_probs, jnp.ones(shape, jnp.int32), jnp.zeros(shape, bool))
-    end = jax.lax.while_loop(goes_on, grow, _Search(beams, memory, last, jnp.int32(0), jnp.bool(False)))
+    end = jax.lax.while_loop(
+        should_continue, grow, _Search(beams, memory, last, jnp.int32(0), jnp.bool(False))
+    )
     return end.beams, end.saw_nan

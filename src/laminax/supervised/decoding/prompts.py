@@ -8,7 +8,7 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.errors import ConfigError, DataError
-from laminax.supervised.decoding.traits import Traits
+from laminax.supervised.decoding.traits import ModelTraits
 
 _SMALLEST_SIZE = 16
 
@@ -32,10 +32,10 @@ class Prompts:
     rows: list[np.ndarray]  # The tokens so far, without the start id.
     source: np.ndarray | None
     start_id: int
-    traits: Traits
+    traits: ModelTraits
 
     @classmethod
-    def checked(cls, traits: Traits, inputs: Any, batch_size: int, start_id: int) -> Self:
+    def checked(cls, traits: ModelTraits, inputs: Any, batch_size: int, start_id: int) -> Self:
         require_counts("Decoding", batch_size=batch_size)
         require_counts("Decoding", start_id=start_id, least=0)
         _require_ids(np.array([start_id]), traits.target_vocab_size, "start_id")
@@ -78,7 +78,7 @@ class Prompts:
             self, rows=[row for row in self.rows for _ in range(n_times)], source=source
         )
 
-    def as_fed(self, capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def as_arrays(self, capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """All but the last token of each row, padded; how many those are; and the last tokens."""
         rows = [np.insert(row, 0, self.start_id) for row in self.rows] if self.traits.shifts else self.rows
         lengths = np.array([len(row) - 1 for row in rows], np.int32)
@@ -93,7 +93,7 @@ def _padded(rows: list[np.ndarray], width: int) -> np.ndarray:
     return batch
 
 
-def _source(inputs: Any, traits: Traits) -> np.ndarray:
+def _source(inputs: Any, traits: ModelTraits) -> np.ndarray:
     if hasattr(inputs, "dtype") and (inputs.ndim > 2 or (inputs.ndim == 2 and inputs.dtype.kind == "f")):
         return np.asarray(inputs)  # Features, such as an image's.
     rows = _rows_of_ids(inputs, traits.input_vocab_size)

@@ -11,11 +11,11 @@ import numpy as np
 from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.layers import Layer
-from laminax.supervised.decoding.choice import stepper_for
-from laminax.supervised.decoding.draws import Sampler
 from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
-from laminax.supervised.decoding.steppers import FullPasses, Given, Stepper, refuse_nan
-from laminax.supervised.decoding.traits import UNLIMITED, Traits
+from laminax.supervised.decoding.sampler import Sampler
+from laminax.supervised.decoding.stepper_choice import stepper_for
+from laminax.supervised.decoding.steppers import Constants, FullPasses, Stepper, check_not_nan
+from laminax.supervised.decoding.traits import UNLIMITED, ModelTraits
 from laminax.trees import Tree
 
 _MOST_AHEAD = 1024  # Positions that are allocated before they are needed. Past them, the caches grow.
@@ -54,7 +54,7 @@ def autoregressive_sample(
     """
     sampler = Sampler.checked(temperature, top_k, top_p, seed)
     require_counts("Decoding", max_length=max_length, least=0)
-    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
     prompts.require_room(max_length)
     job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(eos_id), eval_min_length)
     tokens = np.hstack(
@@ -89,7 +89,7 @@ def autoregressive_sample_stream(
     a `window` it can go on for ever: whenever that many positions are full, it drops the oldest quarter.
     """
     sampler = Sampler.checked(temperature, top_k, top_p, seed)
-    prompts = Prompts.checked(Traits.of(model), inputs, batch_size, start_id)
+    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
     if max_length is not None:
         require_counts("Decoding", max_length=max_length, least=0)
     if window is None:
@@ -120,7 +120,11 @@ class _Job:
 
     def chunks(self, prompts: Prompts, n_tokens: int, chunk_size: int) -> Iterator[np.ndarray]:
         """New tokens `[batch, up to chunk_size]`. When the memory is full, it reads them all afresh."""
-        given, n_drawn, has_ended = Given.of(self.model, prompts), 0, np.zeros(len(prompts.rows), bool)
+        constants, n_drawn, has_ended = (
+            Constants.of(self.model, prompts),
+            0,
+            np.zeros(len(prompts.rows), bool),
+        )
         advance = self.stepper.compiled(_advance, static_argnames="capacity", donate_argnames="progress")
         while n_drawn < n_tokens and not has_ended.all():
             if self.window and prompts.longest >= self.window:
@@ -128,14 +132,14 @@ class _Job:
             prompts.require_room(1)
             capacity = self._capacity(prompts, n_tokens - n_drawn)
             full_at = min(n_tokens, n_drawn + capacity - prompts.longest)
-            memory, last = self.stepper.start(given, prompts, capacity)
+            memory, last = self.stepper.start(constants, prompts, capacity)
             progress, drawn = _Progress(memory, last, has_ended, np.int32(n_drawn), np.False_), []
             while n_drawn < full_at and not has_ended.all():
                 stop = np.int32(min(full_at, n_drawn + chunk_size))
                 progress, tokens = advance(
-                    given, progress, self.sampler, self.end_id, stop, capacity=capacity
+                    constants, progress, self.sampler, self.end_id, stop, capacity=capacity
                 )
-                refuse_nan(progress.saw_nan)
+                check_not_nan(progress.saw_nan)
                 n_new, has_ended = int(progress.n_drawn) - n_drawn, np.array(progress.has_ended)
                 drawn.append(np.asarray(tokens)[:, :n_new].copy())
                 n_drawn += n_new
@@ -151,7 +155,7 @@ class _Job:
 
 def _advance(
     stepper: Stepper,
-    given: Given,
+    constants: Constants,
     progress: _Progress,
     sampler: Sampler,
     end_id: jax.Array,
@@ -160,13 +164,13 @@ def _advance(
 ) -> tuple[_Progress, jax.Array]:
     """Draws until `stop` tokens have been drawn in all, or every row has ended. Gives the new ones too."""
 
-    def goes_on(carry: tuple[_Progress, jax.Array]) -> jax.Array:
+    def should_continue(carry: tuple[_Progress, jax.Array]) -> jax.Array:
         now, _ = carry
         return (now.n_drawn < stop) & ~now.has_ended.all() & ~now.saw_nan
 
     def draw(carry: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
         now, tokens = carry
-        logits, memory = stepper.step(given, now.memory, now.last)
+        logits, memory = stepper.step(constants, now.memory, now.last)
         drawn = sampler.draw(logits, now.n_drawn)
         after = _Progress(
             memory, drawn, now.has_ended | (drawn == end_id), now.n_drawn + 1, jnp.isnan(logits).any()
@@ -175,4 +179,6 @@ def _advance(
             tokens, drawn, now.n_drawn - progress.n_drawn, axis=1
         )
 
-    return jax.lax.while_loop(goes_on, draw, (progress, jnp.zeros((len(progress.last), capacity), jnp.int32)))
+    return jax.lax.while_loop(
+        should_continue, draw, (progress, jnp.zeros((len(progress.last), capacity), jnp.int32))
+    )

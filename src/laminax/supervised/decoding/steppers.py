@@ -18,7 +18,7 @@ from laminax.supervised.decoding.prompts import Prompts
 from laminax.trees import Tree
 
 
-class Given(NamedTuple):
+class Constants(NamedTuple):
     """What stays the same from step to step. It is an argument, so that no program holds old weights."""
 
     weights: Tree
@@ -26,7 +26,7 @@ class Given(NamedTuple):
     source: Any
 
     @classmethod
-    def of(cls, model: Layer, prompts: Prompts) -> "Given":
+    def of(cls, model: Layer, prompts: Prompts) -> "Constants":
         return cls(model.weights, caches.without_caches(model.state), jax.device_put(prompts.source))
 
 
@@ -41,23 +41,23 @@ class Stepper(abc.ABC):
         self._programs: dict[Callable[..., Any], Any] = {}
 
     @abc.abstractmethod
-    def read(self, given: Given, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
+    def read(self, constants: Constants, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
         """The memory after right-padded `tokens`, with room for `capacity` positions in all."""
 
     @abc.abstractmethod
-    def step(self, given: Given, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
+    def step(self, constants: Constants, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
         """Feeds each row one token. Gives logits `[batch, vocab_size]` for the next, and the new memory."""
 
     @abc.abstractmethod
     def reorder(self, memory: Tree, origins: jax.Array) -> Tree:
         """Row `i` takes over from row `origins[i]`, which has the same source."""
 
-    def start(self, given: Given, prompts: Prompts, capacity: int) -> tuple[Tree, np.ndarray]:
+    def start(self, constants: Constants, prompts: Prompts, capacity: int) -> tuple[Tree, np.ndarray]:
         """Reads the prompts in one pass, up to their last tokens. Gives the memory and those tokens."""
         # Leaving the last token to the first step lets XLA drop the prompt's logits, the costliest layer.
-        tokens, lengths, last = prompts.as_fed(capacity)
+        tokens, lengths, last = prompts.as_arrays(capacity)
         read = self.compiled(type(self).read, static_argnames="capacity")
-        return read(given, tokens, lengths, capacity=capacity), last
+        return read(constants, tokens, lengths, capacity=capacity), last
 
     def compiled(self, function: Callable[..., Any], **options: Any) -> Any:
         """`function`, with this stepper as its first argument, under `jit`."""
@@ -65,11 +65,13 @@ class Stepper(abc.ABC):
             self._programs[function] = jax.jit(functools.partial(function, self), **options)
         return self._programs[function]
 
-    def _call(self, given: Given, tokens: jax.Array, state: Tree, mode: str) -> tuple[jax.Array, Tree]:
+    def _call(
+        self, constants: Constants, tokens: jax.Array, state: Tree, mode: str
+    ) -> tuple[jax.Array, Tree]:
         model = self._model()
         assert model is not None
-        inputs = tokens if given.source is None else (given.source, tokens)
-        outputs, state = model.pure_fn(inputs, given.weights, state, jnp.zeros(2, jnp.uint32), mode=mode)
+        inputs = tokens if constants.source is None else (constants.source, tokens)
+        outputs, state = model.pure_fn(inputs, constants.weights, state, jnp.zeros(2, jnp.uint32), mode=mode)
         logits = outputs[0] if isinstance(outputs, tuple | list) else outputs
         if logits.shape[:-1] != tokens.shape:
             raise LayerError(
@@ -82,12 +84,12 @@ class Stepper(abc.ABC):
 class Cached(Stepper):
     """Its memory is the model's state in `predict` mode."""
 
-    def read(self, given: Given, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
+    def read(self, constants: Constants, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
         with caches.prefilling(lengths, capacity):
-            return self._call(given, tokens, given.state, "predict")[1]
+            return self._call(constants, tokens, constants.state, "predict")[1]
 
-    def step(self, given: Given, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
-        logits, memory = self._call(given, tokens[:, None], memory, "predict")
+    def step(self, constants: Constants, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
+        logits, memory = self._call(constants, tokens[:, None], memory, "predict")
         return logits[:, 0], memory
 
     def reorder(self, memory: Tree, origins: jax.Array) -> Tree:
@@ -101,22 +103,22 @@ class Cached(Stepper):
 class FullPasses(Stepper):
     """Its memory is the tokens so far, padded, and their lengths. Every step runs the model on them all."""
 
-    def read(self, given: Given, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
+    def read(self, constants: Constants, tokens: jax.Array, lengths: jax.Array, capacity: int) -> Tree:
         return jnp.pad(tokens, [(0, 0), (0, capacity - tokens.shape[1])]), lengths
 
-    def step(self, given: Given, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
+    def step(self, constants: Constants, memory: Tree, tokens: jax.Array) -> tuple[jax.Array, Tree]:
         (fed, lengths), rows = memory, jnp.arange(len(tokens))
         fed = fed.at[rows, lengths].set(tokens)
         # Outside `predict` mode a `ShiftRight` supplies the start id itself.
         inputs = jnp.pad(fed[:, 1:], [(0, 0), (0, 1)]) if self._shifts else fed
-        logits, _ = self._call(given, inputs, given.state, "eval")
+        logits, _ = self._call(constants, inputs, constants.state, "eval")
         return logits[rows, lengths], (fed, lengths + 1)
 
     def reorder(self, memory: Tree, origins: jax.Array) -> Tree:
         return jax.tree.map(lambda held: held[origins], memory)
 
 
-def refuse_nan(saw_nan: Any) -> None:
+def check_not_nan(saw_nan: Any) -> None:
     if saw_nan:
         raise LayerError(
             "The model's logits are NaN, so no token can be chosen. Its training may have diverged."

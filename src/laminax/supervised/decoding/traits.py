@@ -1,20 +1,19 @@
-"""What decoding must know about a model, read off its layers."""
+"""What decoding must know about a model, gathered from what its layers declare."""
 
 import dataclasses
-import functools
 import sys
-from typing import Any, Self
+from typing import Self
 
 from laminax.errors import ConfigError
-from laminax.layers import Bidirectional, Cache, Embedding, Layer, PureLayer, ShiftRight
+from laminax.layers import Layer
 from laminax.layers.base import tree
+from laminax.layers.base.node import traits_of
 
 UNLIMITED = sys.maxsize
-_OVER_AXES = (".arithmetic", ".convolution", ".locally_connected", ".pooling")  # Modules of layers.
 
 
 @dataclasses.dataclass(frozen=True)
-class Traits:
+class ModelTraits:
     has_source: bool  # It takes (source, target), not tokens alone.
     shifts: bool  # It has a `ShiftRight`, so its first input is the start id.
     start_id: int  # What that layer puts in front.
@@ -35,45 +34,28 @@ class Traits:
                 f"Decoding needs a model that takes tokens, or a source and tokens; this one takes "
                 f"{model.n_in} values."
             )
-        layers = _under(model)
-        encoder = [inner for layer in layers if isinstance(layer, Cache) for inner in _under(layer)]
-        shifts = [layer for layer in layers if isinstance(layer, ShiftRight)]
-        vocab_sizes = [layer.vocab_size for layer in layers if isinstance(layer, Embedding)] or [2**31]
-        may_mix = any(map(_may_mix_positions, layers))
-        shifts_oddly = [layer.n_positions for layer in shifts] not in ([], [1])
+        traits = {layer: traits_of(layer) for layer in tree.layers(model)}
+        encoder = [it for layer in traits if traits[layer].encodes_source for it in tree.layers(layer)]
+        decoder = [layer for layer in traits if layer not in encoder]
+        shifts = [it for it in traits.values() if it.shift is not None]
+        vocab_sizes = [it.vocab_size for it in traits.values() if it.vocab_size] or [2**31]
+        may_mix = any(it.position_mixing == "any" for it in traits.values())
+        # A mask may show a position its future, which a cache does not hold.
+        may_look_ahead = may_mix or any(traits[layer].position_mixing == "masked" for layer in decoder)
+        shifts_oddly = [it.shift for it in shifts] not in ([], [1])
         return cls(
             has_source=model.n_in == 2,
             shifts=bool(shifts),
-            start_id=getattr(shifts[0], "start_id", 0) if shifts else 0,
-            n_positions=_n_positions([layer for layer in layers if layer not in encoder]),
-            n_source_positions=_n_positions(encoder or layers),
+            start_id=shifts[0].start_id if shifts else 0,
+            n_positions=_n_positions(decoder),
+            n_source_positions=_n_positions(encoder or decoder),
             input_vocab_size=vocab_sizes[0],
             target_vocab_size=vocab_sizes[-1 if model.n_in == 2 else 0],
-            ignores_source_padding=not may_mix and any(layer.name == "PaddingMask(0)" for layer in layers),
-            needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in layers),
-            needs_check=may_mix or shifts_oddly or (model.n_in == 2 and not encoder),
+            ignores_source_padding=not may_mix and any(it.pad_id == 0 for it in traits.values()),
+            needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in traits),
+            needs_check=may_look_ahead or shifts_oddly or (model.n_in == 2 and not encoder),
         )
-
-
-def _under(root: Layer) -> list[Layer]:
-    return [node.layer for node in tree.walk(root)]
 
 
 def _n_positions(layers: list[Layer]) -> int:
     return min((getattr(layer, "max_len", None) or UNLIMITED for layer in layers), default=UNLIMITED)
-
-
-def _may_mix_positions(layer: Layer) -> bool:
-    """Whether its output at a position may depend on others, with no cache or mask to account for it."""
-    if isinstance(layer, Bidirectional):
-        return True
-    modules = _modules_of(layer._forward_fn if type(layer) is PureLayer else type(layer))
-    # An operator works on each element alone.
-    is_ours = all(module.partition(".")[0] in ("laminax", "_operator") for module in modules)
-    return not is_ours or (not hasattr(layer, "decode") and any(it.endswith(_OVER_AXES) for it in modules))
-
-
-def _modules_of(code: Any) -> list[str]:
-    if isinstance(code, functools.partial):  # `Fn` wraps its function in one of ours.
-        return [module for part in (code.func, *code.args) if callable(part) for module in _modules_of(part)]
-    return [getattr(code, "__module__", None) or ""]

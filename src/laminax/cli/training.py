@@ -1,0 +1,157 @@
+"""The commands that make runs and inspect them. They import the library on use, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from laminax.cli import options
+from laminax.errors import ConfigError
+
+
+def train_command(
+    config: options.Config,
+    output_dir: options.OutputDir,
+    data: options.Data = None,
+    bindings: options.Bindings = None,
+    imports: options.Imports = None,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
+    ] = None,
+    num_processes: Annotated[
+        int | None, typer.Option(metavar="N", help="How many processes train together.")
+    ] = None,
+    process_id: Annotated[
+        int | None, typer.Option(metavar="I", help="Which of them this is, from 0.")
+    ] = None,
+) -> None:
+    """Train a model as a config says, or resume its run."""
+    from laminax.pipelines import training
+    from laminax.supervised import hosts, train
+
+    training.configure(config, data or (), bindings or (), imports or ())
+    if coordinator is not None and num_processes is not None and process_id is not None:
+        hosts.join(coordinator, num_processes, process_id)
+    elif (coordinator, num_processes, process_id) != (None, None, None):
+        raise ConfigError("--coordinator, --num-processes and --process-id go together.")
+    train(output_dir)
+
+
+def finetune_command(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A BERT's Hugging Face name, or its folder.")],
+    train_path: Annotated[Path, typer.Option("--train", metavar="FILE", help="A table, or a CoNLL file.")],
+    output_dir: options.OutputDir,
+    eval_path: Annotated[
+        Path | None,
+        typer.Option("--eval", metavar="FILE", help="By default, a tenth of --train is held out."),
+    ] = None,
+    text: Annotated[str | None, typer.Option(metavar="COLUMN", help='The texts; "text" by default.')] = None,
+    text_pair: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="A second text for each row.")
+    ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help='The labels; "label" by default.')
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            "--task", metavar="TASK", help="classification, regression or tagging; else the labels decide."
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None, typer.Option(metavar="N", help="3 by default; more for a small file.")
+    ] = None,
+    bindings: options.Bindings = None,
+    imports: options.Imports = None,
+) -> None:
+    """Train a pretrained BERT on labelled texts, or resume its run.
+
+    Beside any binding of train, --set takes finetune.learning_rate, .batch_size, .max_length, .warmup,
+    .dropout, .held_out and .seed.
+    """
+    from laminax.pipelines import finetune, training
+
+    training.configure(None, (), bindings or (), imports or ())
+    flags = options.given(
+        eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
+    )
+    print(finetune(model, train_path, output_dir, **flags))
+
+
+def check_command(
+    config: options.Config,
+    data: options.Data = None,
+    bindings: options.Bindings = None,
+    imports: options.Imports = None,
+) -> None:
+    """Show each layer's shapes and weight count, without training."""
+    from rich import box, console, table
+
+    from laminax.pipelines import training
+
+    training.configure(config, data or (), bindings or (), imports or ())
+    summary, terminal = training.check(), console.Console(markup=False)
+    if not terminal.is_terminal:
+        print(summary)
+        return
+    *texts, count = summary.HEADINGS
+    columns = [
+        *(table.Column(it, overflow="fold") for it in texts),
+        table.Column(count, justify="right", no_wrap=True),
+    ]
+    shown = table.Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for row in summary.cells():
+        shown.add_row(*row)
+    terminal.print(shown)
+
+
+def configs_command() -> None:
+    """List the shipped configs."""
+    from laminax import config
+
+    shipped = config.shipped()
+    width = max(map(len, shipped)) + 2
+    for name, description in shipped.items():
+        print(options.wrapped(f"{name:{width}}{description}", sys.stdout, indent=width))
+
+
+def plot_command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of the runs.")],
+    output_path: Annotated[
+        Path | None, typer.Option("--output", metavar="FILE", help="By default, curves.png in the first run.")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None,
+        typer.Option("--metric", metavar="NAME", help="By default, the loss and all eval metrics."),
+    ] = None,
+) -> None:
+    """Draw the curves of one run or several as a PNG."""
+    from laminax.pipelines import plot
+
+    output_path = output_path or runs[0] / "curves.png"
+    names = plot(runs, output_path, metrics=metrics or ())
+    print(f"Drew {', '.join(names)} in {output_path}.")
+
+
+def convert_command(
+    checkpoint: Annotated[
+        Path, typer.Argument(metavar="CHECKPOINT", help="Trax's model.pkl.gz, or the folder that holds it.")
+    ],
+    output_dir: Annotated[
+        Path, typer.Option("--output-dir", metavar="RUN", help="A new folder for the run.")
+    ],
+    config: Annotated[
+        str | None, typer.Option("--config", metavar="CONFIG", help="A gin file that binds train.model.")
+    ] = None,
+    bindings: options.Bindings = None,
+    imports: options.Imports = None,
+) -> None:
+    """Turn a Trax checkpoint into a run folder."""
+    from laminax.pipelines import convert, training
+
+    training.configure(None, imports=imports or ())
+    weights = convert(checkpoint, output_dir, config, overrides=bindings or ()).named_weights()
+    print(
+        f"Wrote {sum(it.size for it in weights.values()):,} weights in {len(weights)} arrays to {output_dir}."
+    )

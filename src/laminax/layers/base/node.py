@@ -1,0 +1,165 @@
+"""What a layer declares and holds. The machinery in this package works on nodes, and `Layer` joins it up."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal
+
+import jax
+
+from laminax.errors import ConfigError, LayerError
+from laminax.ops import policy
+from laminax.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a layer tells decoding, packing and training about itself, in its attribute `traits`.
+
+    >>> Traits("none").position_mixing
+    'none'
+
+    Attributes:
+        position_mixing: How an output depends on other positions, apart from what its sublayers do: "none";
+            "masked", only on those that a mask on the stack shows; "cached", only on earlier ones, in a way
+            that `predict` mode repeats; or "any". A subclass with its own `forward` must declare it again.
+        vocab_size: It takes token ids below this.
+        pad_id: It makes the mask that hides this token id.
+        shift, start_id: It delays tokens by this many positions, and puts this id in front.
+        encodes_source: In `predict` mode its sublayers run once, on the whole source.
+        is_class_loss: It is a loss on logits, class ids and weights, so accuracy can be reported beside it.
+    """
+
+    position_mixing: Literal["none", "masked", "cached", "any"] = "any"
+    _: dataclasses.KW_ONLY
+    vocab_size: int | None = None
+    pad_id: int | None = None
+    shift: int | None = None
+    start_id: int = 0
+    encodes_source: bool = False
+    is_class_loss: bool = False
+
+    def __post_init__(self) -> None:
+        if self.position_mixing not in ("none", "masked", "cached", "any"):
+            raise ConfigError(
+                f'position_mixing is "none", "masked", "cached" or "any"; got {self.position_mixing!r}.'
+            )
+
+
+POSITIONWISE = Traits("none")
+
+
+class _SetByConstructor:
+    def __get__(self, layer: Any, kind: type) -> Any:
+        if layer is None:
+            return self
+        raise LayerError(f"{kind.__name__}.__init__ must call super().__init__().")
+
+
+class Node:
+    """One layer in a tree of layers: its name, its sublayers, its own values and the methods it defines."""
+
+    weight_names: Sequence[str] = ()  # The last segment of each own weight's path; indices if not given.
+    state_names: Sequence[str] = ()
+    traits = Traits()
+
+    _is_transparent: ClassVar[bool] = False  # Adds nothing to paths unless it is named.
+    _takes_stack = False  # Reads a tuple as several values, even if it takes only one.
+    _unwrapped: tuple[str, ...] = ()  # Which of its one sublayer's values it shows with no tuple round them.
+    _path_segment: tuple[str, bool] | None = None  # Set by `replace`; see `tree.segment_of`.
+    _sublayers: Sequence[Any] = ()
+    _sublayers_to_print: Sequence[Any] | None = None
+    _built_mode, _built_at = "train", ""
+    _is_initialized = False
+    _input_signature: Tree = None
+    _n_in: Any = _SetByConstructor()
+    _n_out: Any = _SetByConstructor()
+    _name: Any = _SetByConstructor()
+    _stored: Any = _SetByConstructor()  # Its own weights and state, when no call is running.
+
+    # What a subclass defines.
+
+    def forward(self, inputs: Any) -> Any:
+        """Computes the outputs: a bare value if there is one, a tuple otherwise; the inputs likewise."""
+        raise LayerError("does not define forward.")
+
+    def init_weights_and_state(self, input_signature: Any) -> None:
+        """Sets `self.weights` and `self.state` for inputs of this signature, drawing on `self.rng`."""
+
+    @property
+    def has_backward(self) -> bool:
+        """Whether gradients come from `backward` and not from differentiating `forward`."""
+        return False
+
+    def backward(
+        self, inputs: Any, output: Any, grad: Any, weights: Tree, state: Tree, new_state: Tree, rng: jax.Array
+    ) -> tuple[Tree, Tree]:
+        """The gradients of the inputs and of the weights, given `grad`, that of the output."""
+        raise LayerError("says that it has a backward, but does not define one.")
+
+    def rows_and_length(self, inputs: Any) -> tuple[int, int]:
+        """How many sequences and positions the inputs hold. Only a layer with a decoding cache is asked."""
+        return jax.tree.leaves(inputs)[0].shape[:2]
+
+    # Attributes.
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def n_in(self) -> int:
+        return self._n_in
+
+    @property
+    def n_out(self) -> int:
+        return self._n_out
+
+    @property
+    def sublayers(self) -> list[Any]:
+        """The layers in `self._sublayers` if that is set, and otherwise those in any attribute."""
+        if "_sublayers" in vars(self):
+            return list(self._sublayers)
+        held = layers_in(
+            [it for key, it in vars(self).items() if key not in ("_stored", "_sublayers_to_print")]
+        )
+        return list({id(layer): layer for layer in held}.values())
+
+    @property
+    def _mode(self) -> str:  # Layers written for Trax keep their mode here, so they too follow the call's.
+        return policy.current().mode or self._built_mode
+
+    @_mode.setter
+    def _mode(self, mode: str) -> None:
+        self._built_mode = mode
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    @property
+    def _has_setup(self) -> bool:
+        return type(self).init_weights_and_state is not Node.init_weights_and_state
+
+    @property
+    def _may_be_given_state(self) -> bool:
+        return hasattr(self, "decode")
+
+    @property
+    def _needs_init(self) -> bool:
+        return self._has_setup and not self._is_initialized
+
+
+def layers_in(value: Any) -> Iterator[Node]:
+    """The layers in nested lists, tuples and dicts."""
+    if isinstance(value, Node):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from layers_in(item)
+
+
+def traits_of(layer: Node) -> Traits:
+    """A layer's traits. What a base class says about mixing positions holds only for its own `forward`."""
+    traits = layer.traits if isinstance(layer.traits, Traits) else Traits()
+    nearest = next(it for it in (layer, *type(layer).__mro__) if {"traits", "forward"} & vars(it).keys())
+    return traits if "traits" in vars(nearest) else dataclasses.replace(traits, position_mixing="any")

@@ -1,0 +1,177 @@
+"""GPT-2: a pre-norm Transformer decoder with tied embeddings (Radford et al. 2019)."""
+
+import functools
+from collections.abc import Callable
+
+from laminax import layers as tl
+from laminax.arguments import PathLike
+from laminax.config import configurable
+from laminax.layers import Layer, Serial
+from laminax.models.pretrained.family import (
+    ACTIVATIONS,
+    Family,
+    NameTable,
+    Setting,
+    dense,
+    norm,
+    register_family,
+    table,
+)
+from laminax.models.pretrained.heads import SMALL_NORMAL
+from laminax.models.pretrained.importing import from_arguments
+from laminax.models.pretrained.sources import Source
+from laminax.models.pretrained.tokenizer_files import (
+    Config,
+    Definition,
+    TokenizerFormat,
+    read_lines,
+)
+from laminax.shapes import ShapeDtype
+
+
+class RandomPositions(tl.PositionalEncoding):
+    """Trained positions that start as small as the embeddings, which sinusoids would drown."""
+
+    def init_weights_and_state(self, input_signature: ShapeDtype) -> None:
+        self.weights = SMALL_NORMAL((self.max_len, input_signature.shape[-1]), self.rng)
+
+
+@configurable
+def GPT2(
+    vocab_size: int = 50257,
+    d_model: int = 768,
+    d_ff: int | None = None,
+    n_layers: int = 12,
+    n_heads: int = 12,
+    max_len: int = 1024,
+    *,
+    dropout: float = 0.1,
+    attention_dropout: float = 0.1,
+    embedding_dropout: float = 0.1,
+    ff_activation: Callable[[], Layer] = tl.FastGelu,
+    epsilon: float = 1e-5,
+    eos_id: int = 50256,
+    shift: bool = False,
+    init_checkpoint: PathLike | None = None,
+    mode: str = "train",
+) -> Serial:
+    """Tokens `[batch, length]` to logits `[batch, length, vocab_size]` for the token after each.
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> GPT2(100, d_model=8, n_layers=1, n_heads=2).output_signature(ShapeDtype((2, 9), "int32"))
+    ShapeDtype((2, 9, 100), float32)
+
+    With `shift` it puts `eos_id` in front of its input, and so predicts each token from those before it, as
+    `TransformerLM` does and as the batches of `text_inputs` need. `d_ff` is `4 * d_model` by default.
+
+    `init_checkpoint` is anything that `from_pretrained` takes. The checkpoint then decides every setting
+    that is left at its default.
+    """
+    if init_checkpoint is not None:
+        return from_arguments(GPT2, FAMILY, dict(locals()))
+
+    def residual(layer: Layer) -> Layer:
+        norm = tl.LayerNorm(epsilon=epsilon, name=f"{layer.name}_norm")
+        return tl.Residual(norm, layer, tl.Dropout(dropout, mode=mode))
+
+    def block(name: str) -> Layer:
+        attention = tl.CausalAttention(
+            d_model, n_heads, attention_dropout, max_len, mode=mode, name="attention"
+        )
+        feed_forward = tl.FeedForward(
+            d_model, d_ff or 4 * d_model, activation=ff_activation, name="feed_forward"
+        )
+        return Serial(residual(attention), residual(feed_forward), name=name)
+
+    embedding = tl.Embedding(vocab_size, d_model, kernel_initializer=SMALL_NORMAL, name="embedding")
+    return Serial(
+        tl.ShiftRight(1, mode, start_id=eos_id) if shift else None,
+        embedding,
+        RandomPositions(max_len, mode=mode, name="positions"),
+        tl.Dropout(embedding_dropout, mode=mode),
+        [block(f"block_{index}") for index in range(n_layers)],
+        tl.LayerNorm(epsilon=epsilon, name="norm"),
+        tl.Unembedding(embedding, name="logits"),
+    )
+
+
+class BytePairFormat(TokenizerFormat):
+    vocabulary_files, vocabulary_classes = (
+        ("vocab.json", "merges.txt"),
+        ("GPT2Tokenizer", "GPT2TokenizerFast"),
+    )
+
+    def from_vocabulary(self, source: Source, config: Config) -> Definition:
+        vocabulary, merges = source.read_json("vocab.json"), read_lines(source, "merges.txt")
+        byte_level = {
+            "type": "ByteLevel",
+            "trim_offsets": False,
+            "use_regex": True,
+            "add_prefix_space": False,
+        }
+        pairs = [line.split(" ") for line in merges if line and not line.startswith("#version")]
+        return {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": byte_level,
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
+            "decoder": byte_level,
+        }
+
+    def configure(self, definition: Definition, source: Source, config: Config) -> None:
+        if "add_prefix_space" in config and definition["pre_tokenizer"]["type"] == "ByteLevel":
+            definition["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"]
+
+
+def _weight_names(settings: Config) -> NameTable:
+    def linear(theirs: str, *ours: str) -> NameTable:
+        return dense(theirs, *ours, is_transposed=False)
+
+    names = table("wte", "embedding") | table("wpe", "positions") | norm("ln_f", "norm")
+    for index in range(settings["n_layers"]):
+        theirs, ours = f"h.{index}", f"block_{index}"
+        names |= {
+            **norm(f"{theirs}.ln_1", f"{ours}/attention_norm"),
+            **linear(
+                f"{theirs}.attn.c_attn", *(f"{ours}/attention/{it}" for it in ("query", "key", "value"))
+            ),
+            **linear(f"{theirs}.attn.c_proj", f"{ours}/attention/output"),
+            **norm(f"{theirs}.ln_2", f"{ours}/feed_forward_norm"),
+            **linear(f"{theirs}.mlp.c_fc", f"{ours}/feed_forward/hidden"),
+            **linear(f"{theirs}.mlp.c_proj", f"{ours}/feed_forward/output"),
+        }
+    return names
+
+
+FAMILY = Family(
+    name="gpt2",
+    build=functools.partial(GPT2, init_checkpoint=None, shift=False),  # Whatever gin binds.
+    tokenizer=BytePairFormat(),
+    settings={
+        "vocab_size": Setting("vocab_size", 50257),
+        "d_model": Setting("n_embd", 768),
+        "d_ff": Setting("n_inner", None),
+        "n_layers": Setting("n_layer", 12),
+        "n_heads": Setting("n_head", 12),
+        "max_len": Setting("n_positions", 1024),
+        "dropout": Setting("resid_pdrop", 0.1),
+        "attention_dropout": Setting("attn_pdrop", 0.1),
+        "embedding_dropout": Setting("embd_pdrop", 0.1),
+        "ff_activation": Setting("activation_function", "gelu_new", ACTIVATIONS),
+        "epsilon": Setting("layer_norm_epsilon", 1e-5),
+        "eos_id": Setting("eos_token_id", 50256),
+    },
+    fixed={
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+        "tie_word_embeddings": True,
+    },
+    tasks={"language_model": "GPT2LMHeadModel"},
+    bare_architecture="GPT2Model",
+    prefix="transformer.",
+    weight_names=_weight_names,
+    extra_config=lambda settings: {"bos_token_id": settings["eos_id"]},
+    skipped={r"\.attn\.(masked_)?bias$": "constants", r"^lm_head\.weight$": "copies of tied weights"},
+)
+register_family(FAMILY)

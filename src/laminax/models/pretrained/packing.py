@@ -1,0 +1,98 @@
+"""Packing as an encoder's input: several texts in each row, none of which sees another."""
+
+import dataclasses
+from typing import Any, TypedDict
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from laminax.errors import LayerError
+from laminax.layers import Fn, Layer, Traits
+from laminax.layers.base import tree
+from laminax.layers.base.node import POSITIONWISE, traits_of
+from laminax.models.pretrained.description import HEADS, Pretrained
+from laminax.models.pretrained.heads import SMALL_NORMAL
+from laminax.ops.attention import Mask, SegmentMask
+from laminax.shapes import Sequences, Tokens
+
+
+class Packing(TypedDict):
+    """An encoder's third input for packed rows. The outputs then have a row for each text."""
+
+    segment_ids: Int[Array, "rows length"]  # Which text a token belongs to; -1 at padding.
+    positions: Int[Array, "rows length"]  # Counted from the start of the token's own text.
+    readout: Int[Array, "texts n_read"]  # Where each text's first tokens are, counted through the rows.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _PackedMask(SegmentMask):
+    readout: Int[Array, "texts n_read"]
+
+
+def EncoderMask(pad_id: int) -> Layer:
+    """Token ids, and any `Packing`, to the attention mask. No position attends to a `pad_id`."""
+
+    def mask(ids: Tokens, packing: Any) -> Mask:
+        if not isinstance(packing, dict):
+            return (ids != pad_id)[:, None, None, :]
+        segments = packing["segment_ids"]
+        return _PackedMask(segments, jnp.where(ids == pad_id, -1, segments), packing["readout"])
+
+    return Fn("EncoderMask", mask, traits=Traits("none", pad_id=pad_id))
+
+
+class EncoderPositions(Layer):
+    """Vectors, and any `Packing`, to the vectors with a trained one added for each position."""
+
+    weight_names, traits = ("table",), POSITIONWISE
+
+    def __init__(self, max_len: int, *, name: str | None = None) -> None:
+        super().__init__(n_in=2, name=name)
+        self.max_len = max_len
+
+    def init_weights_and_state(self, input_signature: Any) -> None:
+        self.weights = SMALL_NORMAL((self.max_len, input_signature[0].shape[-1]), self.rng)
+
+    def forward(self, inputs: tuple[Sequences, Any]) -> Sequences:
+        x, packing = inputs
+        if isinstance(packing, dict):
+            return x + self.weights.at[packing["positions"]].get(mode="fill")
+        if x.shape[1] > self.max_len:
+            raise LayerError(
+                f"got a sequence of {x.shape[1]} positions, but max_len is {self.max_len}.",
+                "Raise max_len, or shorten the sequences.",
+            )
+        return x + self.weights[: x.shape[1]]
+
+
+def Unpack(*, first_tokens_only: bool = False) -> Layer:
+    """Packed vectors and their mask to a row for each text. Any others pass through.
+
+    After the last attention each position is on its own. So there, if only the texts' first tokens are
+    read, it spares the rest of the work on the others.
+    """
+
+    def unpack(x: Sequences, mask: Mask) -> tuple[Sequences, Mask]:
+        if not isinstance(mask, _PackedMask) or (first_tokens_only and mask.readout.shape[1] > 1):
+            return x, mask
+        is_own = mask.of_keys.ravel()[mask.readout] == jnp.arange(len(mask.readout))[:, None]
+        return x.reshape(-1, x.shape[-1])[mask.readout], is_own[:, None, None, :]
+
+    return Fn("Unpack", unpack, n_out=2, traits=Traits("masked"))
+
+
+def can_pack(model: Pretrained) -> bool:
+    """Whether the model takes a `Packing`, and each of its layers declares that it keeps to the mask."""
+    return model.family.takes_packing and _mixing(tree.layers(model)) <= {"none", "masked"}
+
+
+def reads_first_tokens_only(model: Pretrained) -> bool:
+    head = [layer for layer, path in tree.walk(model) if f"{path}/".startswith("head/")]
+    spec = HEADS.get(model.description.task)
+    return spec is not None and spec.reads_pooled_only and _mixing(head) == {"none"}
+
+
+def _mixing(layers: list[Layer]) -> set[str]:
+    return {traits_of(layer).position_mixing for layer in layers}

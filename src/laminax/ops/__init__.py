@@ -1,0 +1,32 @@
+"""Arithmetic on arrays, in the precision of the call. Only this package chooses how a result is computed."""
+
+from laminax.ops.attention import (
+    DropoutNoise,
+    apply_rotary,
+    attend,
+    attend_causally,
+    attend_to_cache,
+    attend_with_log_totals,
+    dropout,
+    merge_heads,
+    split_heads,
+)
+from laminax.ops.norms import layer_norm, rms_norm
+from laminax.ops.products import contract, matmul, upcast
+
+__all__ = [
+    "DropoutNoise",
+    "apply_rotary",
+    "attend",
+    "attend_causally",
+    "attend_to_cache",
+    "attend_with_log_totals",
+    "contract",
+    "dropout",
+    "layer_norm",
+    "matmul",
+    "merge_heads",
+    "rms_norm",
+    "split_heads",
+    "upcast",
+]

@@ -1,0 +1,62 @@
+"""Matrix products in the precision that the call asked for."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from laminax.ops import policy
+
+
+def upcast(x: jax.Array) -> jax.Array:
+    """`x` in float32 at least, as norms, softmax and losses need it."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def matmul(
+    x: Float[Array, "*batch inputs"], kernel: Float[Array, "_ _"], transposed: bool = False
+) -> Float[Array, "*batch outputs"]:
+    """`x @ kernel` over the last axis of `x`; or `x @ kernel.T`, with no copy of the kernel."""
+    # XLA's CPU kernels are fastest on plain matrices, and their gradients then need no transposes.
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    product = contract("ri,oi->ro" if transposed else "ri,io->ro", rows, kernel)
+    return product.reshape(*x.shape[:-1], product.shape[-1])
+
+
+def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    """`einsum` of two arrays, in which every index stands in at least two of the three terms.
+
+    Under the bfloat16 policy the operands are rounded, forward and backward, and summed in float32.
+    """
+    if policy.current().precision == "bfloat16":
+        return _rounded_contract(subscripts, left.astype(jnp.float32), right.astype(jnp.float32))
+    return jnp.einsum(subscripts, left, right)
+
+
+def _rounded_einsum(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    operands = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    return jnp.einsum(subscripts, *operands, preferred_element_type=jnp.float32)
+
+
+# JAX's own gradient would multiply a float32 cotangent, at float32's speed.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rounded_contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
+    return _rounded_einsum(subscripts, left, right)
+
+
+def _forward(subscripts: str, left: jax.Array, right: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    operands = left.astype(jnp.bfloat16), right.astype(jnp.bfloat16)
+    return _rounded_einsum(subscripts, *operands), operands
+
+
+def _backward(subscripts: str, operands: tuple[jax.Array, ...], grad: jax.Array) -> tuple[jax.Array, ...]:
+    left, right, result = subscripts.replace("->", ",").split(",")
+    return (
+        _rounded_einsum(f"{result},{right}->{left}", grad, operands[1]),
+        _rounded_einsum(f"{left},{result}->{right}", operands[0], grad),
+    )
+
+
+_rounded_contract.defvjp(_forward, _backward)

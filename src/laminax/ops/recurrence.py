@@ -1,0 +1,114 @@
+"""Recurrences: running a gated cell along a sequence, with as little as possible inside the loop.
+
+Each gate of such a cell starts from `x @ input_kernel + bias + operand @ recurrent_kernel`. The first two
+terms are computed for all positions at once. So is the recurrent kernel's gradient: the sum's cotangent
+is also that of its first terms, which the backward loop gives anyway, so one product with the operands
+after the loop replaces a small one, and an addition the size of the kernel, at every position.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from laminax.ops import policy
+from laminax.ops.products import contract, matmul
+from laminax.shapes import Features, Sequences
+
+Arrays = tuple[jax.Array, ...]
+# (projections, state, recurrent kernels) -> (new state, whose last part is the output; each kernel's operand)
+Step = Callable[[Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+
+class Masks(NamedTuple):
+    starts: Bool[Array, "length batch 1"] | None  # The state is zeroed before this position.
+    padding: Bool[Array, "length batch 1"] | None  # This position leaves the state as it was.
+
+
+def lstm_step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
+    memory, output = state
+    return _lstm_gates(projections[0] + matmul(output, kernels[0]), memory), (output,)
+
+
+# Computing the gates again for the gradient is quicker than storing each of them at each position.
+@functools.partial(jax.checkpoint, prevent_cse=False)
+def _lstm_gates(scores: jax.Array, memory: jax.Array) -> Arrays:
+    # One pass serves all four, since sigmoid(x) = tanh(x / 2) / 2 + 1 / 2.
+    scale = np.repeat([0.5, 1, 0.5, 0.5], memory.shape[-1]).astype(scores.dtype)
+    write, candidate, keep, read = jnp.split(jnp.tanh(scores * scale) * scale + (1 - scale), 4, axis=-1)
+    memory = keep * memory + write * candidate
+    return memory, read * jnp.tanh(memory)
+
+
+def gru_step(projections: Arrays, state: Arrays, kernels: Arrays) -> tuple[Arrays, Arrays]:
+    (old,) = state
+    keep, read = jnp.split(jax.nn.sigmoid(projections[0] + matmul(old, kernels[0])), 2, axis=-1)
+    seen = read * old
+    candidate = jnp.tanh(projections[1] + matmul(seen, kernels[1]))
+    return (keep * old + (1 - keep) * candidate,), (old, seen)
+
+
+def linear_scan(gates: Sequences, inputs: Sequences, first: Features) -> Sequences:
+    """`memory[t] = gates[t] * memory[t - 1] + inputs[t]`, at every position."""
+
+    def step(memory: Features, terms: tuple[Features, Features]) -> tuple[Features, Features]:
+        return (terms[0] * memory + terms[1],) * 2
+
+    by_position = gates.swapaxes(0, 1), inputs.swapaxes(0, 1)
+    return jax.lax.scan(step, first.astype(gates.dtype), by_position)[1].swapaxes(0, 1)
+
+
+def unroll(
+    step: Step, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks
+) -> tuple[Any, Arrays]:
+    """The outputs and the last state. Sequences are `[length, batch, width]`."""
+    return _unroll(step, policy.current().precision, projections, state, kernels, masks)
+
+
+def _loop(step: Step, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks) -> Any:
+    def advance(state: Arrays, position: tuple[Arrays, Masks]) -> Any:
+        projections, (starts, padding) = position
+        if starts is not None:
+            state = tuple(jnp.where(starts, 0, part) for part in state)
+        new_state, operands = step(projections, state, kernels)
+        output = new_state[-1]
+        if padding is not None:
+            new_state = tuple(jnp.where(padding, *parts) for parts in zip(state, new_state, strict=True))
+        return new_state, (output, operands)
+
+    state, (outputs, operands) = jax.lax.scan(advance, state, (projections, masks))
+    return (outputs, state), operands
+
+
+# The precision is an argument because JAX may trace a gradient's rules after the call's policy has ended.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _unroll(step: Step, precision: str, *arguments: Any) -> Any:
+    with policy.using(precision=precision):
+        return _loop(step, *arguments)[0]
+
+
+def _forward(
+    step: Step, precision: str, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks
+) -> Any:
+    loop = functools.partial(_loop, step, kernels=kernels, masks=masks)
+    with policy.using(precision=precision):
+        result, pull_back, operands = jax.vjp(loop, projections, state, has_aux=True)
+    return result, (pull_back, operands)
+
+
+def _backward(step: Step, precision: str, saved: Any, grad: Any) -> Any:
+    pull_back, operands = saved
+    projection_grads, state_grads = pull_back(grad)
+    with policy.using(precision=precision):
+        kernel_grads = tuple(
+            contract("ri,ro->io", *(jax.lax.collapse(it, 0, 2) for it in pair))
+            for pair in zip(operands, projection_grads, strict=True)
+        )
+    return projection_grads, state_grads, kernel_grads, None
+
+
+_unroll.defvjp(_forward, _backward)

@@ -1,1 +1,0 @@
-"""BERT on users' files: fine-tuning, predicting and embedding."""

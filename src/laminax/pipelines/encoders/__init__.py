@@ -1,0 +1,1 @@
+"""Text encoders on users' files: fine-tuning, predicting and embedding."""

@@ -1,0 +1,200 @@
+"""Labelled texts as batches of very few shapes, in an order that can be resumed."""
+
+import abc
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from laminax.config import configurable
+from laminax.data import Inputs
+from laminax.data.streams import Indexed, State
+from laminax.errors import CheckpointError, ConfigError
+from laminax.models import BERTTokenizer, Encoding
+from laminax.pipelines.encoders.packing import tightest_layout
+from laminax.pipelines.rows import Columns, LabelledRows, RowEncoder, in_chunks
+from laminax.pipelines.tasks.base import get_task, read_labelled
+
+_MOST_SHAPES = 4
+
+
+class Examples:
+    """Labelled rows as tokens, with the task's target and weight for each."""
+
+    def __init__(self, data: LabelledRows, tokenizer: BERTTokenizer) -> None:
+        self.data, self.tokenizer, self.task = data, tokenizer, get_task(data.task)
+        encode = RowEncoder(tokenizer, data.columns, align=self.task.is_per_token)
+        self.encodings: list[Encoding] = [it for chunk in in_chunks(data.rows) for it in encode(chunk)]
+        encode.report()
+        self.sizes = np.array([len(encoding.ids) for encoding in self.encodings])
+        self._targets = [self.task.target(data, index, it) for index, it in enumerate(self.encodings)]
+
+    def targets(self, indices: np.ndarray, n_rows: int, length: int) -> tuple[np.ndarray, ...]:
+        """The targets of these texts and their weights, padded with rows and tokens of no weight."""
+        arrays = []
+        for column in zip(*(self._targets[at] for at in indices.tolist()), strict=True):
+            first = np.asarray(column[0])
+            shape = (length, *first.shape[1:]) if self.task.is_per_token else first.shape
+            array = np.zeros((n_rows, *shape), np.float32 if first.dtype.kind == "f" else np.int32)
+            for row, value in enumerate(column):
+                array[(row, slice(len(value))) if self.task.is_per_token else row] = value
+            arrays.append(array)
+        return tuple(arrays)
+
+    def checksum(self) -> int:
+        ids = np.concatenate([encoding.ids for encoding in self.encodings], dtype=np.int32)
+        targets = np.hstack(self.data.targets).astype(np.float32)
+        return zlib.crc32(targets.tobytes(), zlib.crc32(ids.tobytes()))
+
+
+def padded_lengths(lengths: Sequence[int], tokens_a_shape: float) -> list[int]:
+    """The few lengths to pad to that cost least, where compiling one more costs `tokens_a_shape` tokens.
+
+    >>> padded_lengths([5] * 100 + [8, 60], 1000), padded_lengths([5] * 100 + [8, 60], 10_000)
+    ([5, 60], [60])
+    """
+    ends, counts = np.unique(lengths, return_counts=True)
+    n_up_to = np.cumsum(counts)
+    # For each length, the cheapest way to pad the texts up to it, with one more shape allowed in each round.
+    costs, choices = n_up_to * ends + float(tokens_a_shape), [[int(end)] for end in ends]
+    for _ in range(_MOST_SHAPES - 1):
+        for last in reversed(range(1, len(ends))):
+            options = costs[:last] + (n_up_to[last] - n_up_to[:last]) * ends[last] + tokens_a_shape
+            if options[before := int(options.argmin())] < costs[last]:
+                costs[last], choices[last] = options[before], [*choices[before], int(ends[last])]
+    return choices[-1]
+
+
+class Batches(abc.ABC):
+    """Gives a model's inputs, then targets and weights.
+
+    Batches are even in size, since a last one of one text would move the weights as far as a full one.
+    """
+
+    shapes: list[tuple[int, int]]  # Of the token ids.
+
+    def __init__(self, examples: Examples, batch_size: int) -> None:
+        self.examples, self._n_texts = examples, len(examples.sizes)
+        self._n_batches = -(-self._n_texts // batch_size)
+
+    def __len__(self) -> int:
+        """How many batches hold every text once."""
+        return self._n_batches
+
+    def once(self) -> Indexed:
+        groups = self._grouped(np.arange(self._n_texts))
+        return Indexed(lambda position: self._batch(groups[position]), len(self))
+
+    def epochs(self, seed: int, eval_checksum: int = 0) -> Indexed:
+        """Without end. Each epoch has batches of its own, in an order of its own."""
+
+        @functools.lru_cache(maxsize=1)
+        def groups(epoch: int) -> list[np.ndarray]:
+            generator = np.random.default_rng([seed, epoch])
+            in_order = self._grouped(generator.permutation(self._n_texts))
+            return [in_order[at] for at in generator.permutation(len(self))]
+
+        return _Checked(
+            lambda at: self._batch(groups(at // len(self))[at % len(self)]),
+            self.examples.checksum() ^ (eval_checksum << 32),
+        )
+
+    @abc.abstractmethod
+    def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
+        """The indices of each batch's texts. `order` decides whatever their lengths do not."""
+
+    @abc.abstractmethod
+    def _batch(self, indices: np.ndarray) -> tuple[Any, ...]: ...
+
+
+class PaddedBatches(Batches):
+    """Texts of similar lengths, each in a row of its own."""
+
+    def __init__(self, examples: Examples, batch_size: int, tokens_a_shape: float) -> None:
+        super().__init__(examples, batch_size)
+        lengths = padded_lengths(examples.sizes.tolist(), tokens_a_shape)
+        self.shapes = [(batch_size, length) for length in lengths]
+        self._padded = np.array(lengths)[np.searchsorted(lengths, examples.sizes)]
+        self.n_tokens = int(self._padded.sum())
+
+    def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
+        return np.array_split(order[np.argsort(self._padded[order], kind="stable")], len(self))
+
+    def _batch(self, indices: np.ndarray) -> tuple[Any, ...]:
+        n_rows, length = self.shapes[0][0], self._padded[indices].max()
+        encodings = [self.examples.encodings[at] for at in np.resize(indices, n_rows)]
+        return *self.examples.tokenizer.pad(encodings, length), *self.examples.targets(
+            indices, n_rows, length
+        )
+
+
+class PackedBatches(Batches):
+    """Packed texts, all in one shape.
+
+    The texts are ranked by length and cut into as many bands as a batch has texts. A batch draws one from
+    each band, into a place as long as the band's longest.
+    """
+
+    def __init__(self, examples: Examples, batch_size: int, first_tokens_only: bool = False) -> None:
+        super().__init__(examples, batch_size)
+        self._first_tokens_only = first_tokens_only
+        self._layout = tightest_layout(np.sort(examples.sizes)[:: -len(self)].tolist())
+        self.shapes = [self._layout[:2]]
+        self.n_tokens = len(self) * self._layout.n_rows * self._layout.length
+
+    def _grouped(self, order: np.ndarray) -> list[np.ndarray]:
+        ranked = np.argsort(-self.examples.sizes[order], kind="stable")
+        bands = [np.sort(ranked[start : start + len(self)]) for start in range(0, len(ranked), len(self))]
+        drawn = order[np.concatenate(bands)]
+        return [drawn[start :: len(self)] for start in range(len(self))]
+
+    def _batch(self, indices: np.ndarray) -> tuple[Any, ...]:
+        inputs = self._layout.inputs((self.examples.encodings[at] for at in indices), self._first_tokens_only)
+        return *inputs, *self.examples.targets(indices, len(self._layout.starts), self._layout.length)
+
+
+class _Checked(Indexed):
+    """Refuses to resume on other data than it was saved with. Checkpoints hold this class's name."""
+
+    def __init__(self, item_at: Any, checksum: int) -> None:
+        super().__init__(item_at)
+        self._checksum = checksum
+
+    def _save(self) -> State:
+        return super()._save() | {"checksum": self._checksum}
+
+    def _restore(self, state: State) -> None:
+        super()._restore(state)
+        if state["checksum"] != self._checksum:
+            raise CheckpointError(
+                "The texts or labels have changed since the run was saved, so its checkpoints cannot be "
+                "compared with new ones. Choose another --output-dir."
+            )
+
+
+@configurable
+def labelled_inputs(
+    train_path: str,
+    path: str | None,
+    text: str,
+    text_pair: str | None,
+    label: str | None,
+    task: str,
+    labels: Sequence[Any],
+    batch_size: int,
+    held_out: float,
+    seed: int,
+    *,
+    tokenizer: BERTTokenizer | None = None,
+) -> Inputs:
+    """What a fine-tuning run evaluates on: `path`, or else its held-out part of `train_path`.
+
+    `laminax eval` takes from the run's record whatever is not bound.
+    """
+    if tokenizer is None:
+        raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
+    data = read_labelled(path or train_path, Columns(text, text_pair, label), task, labels)
+    examples = Examples(data if path else data.split(held_out, seed)[1], tokenizer)
+    return Inputs(lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once())

@@ -1,0 +1,253 @@
+"""Fine-tuning a pretrained encoder on a file of labelled texts."""
+
+import dataclasses
+import json
+import logging
+import os
+from typing import Any
+
+from laminax import config
+from laminax.arguments import PathLike, require_counts
+from laminax.config import bindings, configurable
+from laminax.config.bindings import with_defaults
+from laminax.data import Inputs
+from laminax.errors import CheckpointError, ConfigError, DataError
+from laminax.models import BERTTokenizer, Description, Pretrained
+from laminax.models.pretrained.description import from_stored, with_dropout
+from laminax.optimizers import AdamW
+from laminax.pipelines.encoders import recipe
+from laminax.pipelines.encoders.batches import Batches, Examples
+from laminax.pipelines.encoders.packing import EncoderRunner
+from laminax.pipelines.encoders.predicting import fine_tuning_of, import_encoder, require_pairs
+from laminax.pipelines.rows import Columns, LabelledRows
+from laminax.pipelines.scores import Scores
+from laminax.pipelines.tasks.base import get_task, read_labelled
+from laminax.runs.folder import absolute
+from laminax.runs.record import TRAIN, FineTuning
+from laminax.runs.run import Run
+from laminax.supervised import Loop, runs, train
+from laminax.supervised.lr_schedules import warmup_and_linear_decay
+
+logger = logging.getLogger("laminax")
+
+
+@configurable
+def finetune(
+    model: PathLike,
+    train_path: PathLike,
+    output_dir: PathLike,
+    *,
+    eval_path: PathLike | None = None,
+    text: str = "text",
+    text_pair: str | None = None,
+    label: str = "label",
+    task: str | None = None,
+    epochs: int | None = None,
+    batch_size: int = 32,
+    learning_rate: float | None = None,
+    warmup: float = 0.06,
+    max_length: int | None = None,
+    dropout: float | None = None,
+    held_out: float = 0.1,
+    seed: int = 0,
+) -> Scores:
+    """Trains in `output_dir`, or resumes there, and scores the best checkpoint on the evaluation texts.
+
+    It is a run of `train`, whose bindings, and those of `Loop` and `AdamW`, win over what is chosen here.
+
+    Args:
+        model: Anything that `from_pretrained` takes.
+        eval_path: Without it, the share `held_out` of the training file is kept for evaluation.
+        task: "classification", "regression", "tagging" or one of your own; by default the file decides.
+        epochs: By default three, or more for a small file.
+        learning_rate: The peak, after the share `warmup` of the steps; by default lower for a larger model.
+        max_length: Texts are cut to this many tokens, in `predict` too; by default the model's limit.
+        dropout: By default the checkpoint's.
+    """
+    _check_settings(epochs, batch_size, learning_rate, warmup, max_length, dropout, held_out, seed)
+    source, run, columns = os.fspath(model), Run(output_dir), Columns(text, text_pair, label)
+    earlier = _earlier_record(run, source, task)
+    train_path, eval_path = absolute(train_path), None if eval_path is None else absolute(eval_path)
+    data = (
+        _read_again(train_path, columns, earlier, run)
+        if earlier
+        else read_labelled(train_path, columns, task)
+    )
+    require_pairs(columns, data.task)
+    if eval_path is None:
+        training, evaluation = data.split(held_out, seed)
+    else:
+        training, evaluation = data, read_labelled(eval_path, columns, data.task, data.labels)
+    _announce(training, evaluation, is_held_out=eval_path is None)
+
+    if earlier:
+        source, network = earlier.source, Pretrained(_with_dropout(earlier.description, dropout), "train")
+        tokenizer = run.tokenizer(network.family.name)
+        network.init_from_file(run.path, input_signature=network.description.input_signature)
+    else:
+        options = {"labels": data.names or None, "mode": "train", "dropout": dropout, "seed": seed}
+        network, tokenizer = import_encoder(source, data.task, **options)
+        source = absolute(source) if os.path.exists(os.path.expanduser(source)) else source
+    require_pairs(columns, data.task, network)
+    tokenizer = _with_max_length(tokenizer, max_length, network.description.max_len)
+    epochs = epochs or recipe.usual_epochs(-(-len(training.rows) // batch_size))
+    examples, eval_examples = Examples(training, tokenizer), Examples(evaluation, tokenizer)
+    batches, eval_batches = recipe.usual_batches(network, examples, eval_examples, batch_size, epochs)
+    inputs = _FineTuningInputs(
+        lambda _: batches.epochs(seed, eval_examples.checksum()),
+        lambda _: eval_batches.once(),
+        tokenizer=tokenizer,
+    )
+    recorded: dict[str, Any] = {"batch_size": batch_size, "held_out": held_out, "seed": seed}
+    facts: dict[str, Any] = (
+        recorded | dataclasses.asdict(data.columns) | {"statistics": examples.task.statistics(training)}
+    )
+    inputs.fine_tuning = FineTuning(
+        source, network.description, train_path, eval_path, labels=list(data.labels), **facts
+    )
+    learning_rate = learning_rate or recipe.usual_learning_rate(network, examples.task.learning_rate_factor)
+    recorded |= {"epochs": epochs, "learning_rate": learning_rate, "warmup": warmup}
+    recorded |= {"max_length": tokenizer.max_length, "dropout": dropout}
+    with config.isolated(inherit=True):
+        for name, value in recorded.items():  # So that config.gin shows them, and a change is reported.
+            config.bind(f"laminax.pipelines.finetune.{name}", value)
+        _train(output_dir, network, inputs, batches, epochs, learning_rate, warmup, seed, is_new=not earlier)
+
+    runs.load(run.path, network, step=run.best_step())
+    outputs = EncoderRunner(network, tokenizer, examples.task.is_per_token)(eval_examples.encodings)
+    return examples.task.score(evaluation, eval_examples.encodings, outputs)
+
+
+@configurable
+def fine_tuned_model(source: str, description: dict[str, Any], mode: str = "eval") -> Pretrained:
+    """The model that a fine-tuning run of format 1 binds to `train.model`. It has no weights."""
+    return Pretrained(from_stored(description), mode)
+
+
+class _FineTuningInputs(Inputs):
+    fine_tuning: FineTuning  # `train` keeps it in the run's record.
+
+
+def _train(
+    output_dir: PathLike,
+    network: Pretrained,
+    inputs: Inputs,
+    batches: Batches,
+    epochs: int,
+    learning_rate: float,
+    warmup: float,
+    seed: int,
+    is_new: bool,
+) -> None:
+    task, data = batches.examples.task, batches.examples.data
+    n_steps = bindings.value(f"{TRAIN}.steps", epochs * len(batches))
+    require_counts("train", steps=n_steps)
+    logger.info("Training for %s steps, %s to an epoch.", f"{n_steps:,}", f"{len(batches):,}")
+    metrics, factors = task.metrics(data.names), task.prepare(network, data, is_new) or None
+    schedule = {"n_warmup_steps": int(warmup * n_steps), "max_value": learning_rate, "n_steps": n_steps}
+    loop = with_defaults(
+        Loop, n_microbatches=recipe.n_microbatches(network, batches), n_checkpoints_to_keep=2
+    )
+    with_defaults(
+        train,
+        loss_fn=task.loss(task.statistics(data)),
+        metrics=metrics,
+        optimizer=with_defaults(
+            AdamW, clip_grad_norm=1.0, no_decay=["bias", "*norm", "head"], lr_multipliers=factors
+        ),
+        lr_schedule_fn=with_defaults(warmup_and_linear_decay, **schedule),
+        steps=n_steps,
+        eval_steps=None,
+        eval_frequency=len(batches),
+        eval_first_step=False,
+        checkpoint_frequency=min(len(batches), 500),
+        random_seed=seed,
+        **{"checkpoint_highest": "merit"} if "merit" in metrics else {"checkpoint_lowest": "loss"},
+    )(output_dir, network, inputs=inputs, loop_fn=loop)
+
+
+def _check_settings(
+    epochs: Any,
+    batch_size: Any,
+    rate: Any,
+    warmup: Any,
+    max_length: Any,
+    dropout: Any,
+    held_out: Any,
+    seed: Any,
+) -> None:
+    require_counts("finetune", batch_size=batch_size)
+    require_counts("finetune", seed=seed, least=0)
+    for name, count in {"epochs": epochs, "max_length": max_length}.items():
+        if count is not None:
+            require_counts("finetune", **{name: count})
+    above_zero = {"held_out": held_out} | ({} if rate is None else {"learning_rate": rate})
+    for name, share in (above_zero | {"warmup": warmup, "dropout": dropout or 0}).items():
+        if not isinstance(share, int | float) or not 0 <= share < 1 or (name in above_zero and not share):
+            least = "above 0" if name in above_zero else "at least 0"
+            raise ConfigError(f"finetune.{name} must be a number {least} and below 1, got {share!r}.")
+    if bindings.is_bound("laminax.optimizers.AdamW.learning_rate") and not bindings.is_bound(
+        f"{TRAIN}.lr_schedule_fn"
+    ):
+        raise ConfigError("The schedule sets AdamW's rate. Use --set finetune.learning_rate=... instead.")
+    fixed = [f"{TRAIN}.{it}" for it in ("model", "inputs", "init_checkpoint", "agent")]
+    for key in fixed:
+        if bindings.written(key) is not None:
+            raise ConfigError(f"finetune chooses train.{key.rpartition('.')[2]} itself. Remove that binding.")
+
+
+def _read_again(path: str, columns: Columns, earlier: FineTuning, run: Run) -> LabelledRows:
+    try:
+        return read_labelled(path, columns, earlier.description.task, earlier.labels)
+    except DataError as error:
+        read_labelled(path, columns, earlier.description.task)  # A fault of the file's own is told as it is.
+        raise DataError(
+            f"{path} has other labels than the run in {run.path}. Choose another --output-dir."
+        ) from error
+
+
+def _earlier_record(run: Run, source: str, task: str | None) -> FineTuning | None:
+    if Run.is_at(source):
+        raise CheckpointError(
+            f"{source} is a run. To train on from it, first: laminax export {source} --to FOLDER"
+        )
+    if not run.store.steps():
+        if (run.path / "config.json").exists():
+            raise CheckpointError(f"{run.name} holds a pretrained model. Give the run a folder of its own.")
+        return None
+    record = fine_tuning_of(run)
+    if record.source not in (source, absolute(source)) or task not in (None, record.description.task):
+        raise CheckpointError(
+            f"{run.name} fine-tunes {record.source} for {record.description.task}. Ask for the same to "
+            "resume it, or choose another --output-dir."
+        )
+    return record
+
+
+def _announce(training: LabelledRows, evaluation: LabelledRows, is_held_out: bool) -> None:
+    logger.info("Task: %s, with %s.", training.task, get_task(training.task).describe(training))
+    logger.info(
+        "Texts: %s to train on, and %s %sto evaluate on.",
+        f"{len(training.rows):,}",
+        f"{len(evaluation.rows):,}",
+        "held out " if is_held_out else "",
+    )
+
+
+def _with_dropout(description: Description, dropout: float | None) -> Description:
+    if dropout is None:
+        return description
+    return dataclasses.replace(
+        description, settings=with_dropout(description.settings, dropout), head_dropout=dropout
+    )
+
+
+def _with_max_length(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int) -> BERTTokenizer:
+    """The limit goes into the tokenizer's file, where `predict` and an exported model find it."""
+    if max_length is None:
+        return tokenizer
+    if max_length > n_positions:
+        raise ConfigError(f"finetune.max_length is {max_length}, but the model has {n_positions} positions.")
+    definition = json.loads(tokenizer.definition)
+    definition["truncation"]["max_length"] = max_length
+    return type(tokenizer)(json.dumps(definition))

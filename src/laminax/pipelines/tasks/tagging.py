@@ -1,0 +1,215 @@
+"""A tag for each word, and the entities that the tags spell, read as the CoNLL shared tasks score them."""
+
+import bisect
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from laminax.config import configurable
+from laminax.data.tables import Row, read_conll
+from laminax.data.tables.labels import read_tags
+from laminax.data.tables.reading import table_format
+from laminax.data.tables.rows import cell_text
+from laminax.errors import DataError
+from laminax.layers import Layer, Metric, Totals
+from laminax.models import Encoding
+from laminax.pipelines.rows import Columns, LabelledRows
+from laminax.pipelines.scores import Scores, by_class, class_score, macro_average
+from laminax.pipelines.tasks.base import Merit, Task, confidence, register_task
+
+Span = tuple[int, int]
+# In running text the tokenizer cuts "U.S." into four words, so the later parts need to learn a tag too.
+_LATER_PART_WEIGHT = 0.25
+_WORDS = "words"
+
+
+class Entity(NamedTuple):
+    kind: str
+    first: int
+    last: int
+
+
+class Scheme:
+    """What a model's tags mean: IOB, IOB2, IOBES or BILOU. An entity may start at `I-`.
+
+    >>> Scheme(["O", "B-LOC", "I-LOC"]).entities([1, 2, 0, 2])
+    [Entity(kind='LOC', first=0, last=1), Entity(kind='LOC', first=3, last=3)]
+
+    If there is an "O", neighbouring words with the same unprefixed tag form one entity. With no "O", as
+    with parts of speech, each word stands alone.
+    """
+
+    def __init__(self, tags: Sequence[str]) -> None:
+        self.tags = list(tags)
+        parts = [_split(tag, "I" if "O" in tags else "S") for tag in [*tags, "O"]]
+        self.kinds = [kind for _, kind in parts]
+        self.outside = len(tags)  # Stands for no tag at all, as beyond a sentence's ends.
+        self.continues = np.array(
+            [
+                [before in "BI" and after in "IEL" and kind == other for after, other in parts]
+                for before, kind in parts
+            ]
+        )
+
+    def entities(self, tags: Sequence[int]) -> list[Entity]:
+        found: list[Entity] = []
+        for at, (before, tag) in enumerate(itertools.pairwise([self.outside, *tags])):
+            if self.continues[before, tag]:
+                found[-1] = found[-1]._replace(last=at)
+            elif self.kinds[tag]:
+                found.append(Entity(self.kinds[tag], at, at))
+        return found
+
+    def continuation(self, tag: int) -> int | None:
+        """The tag that the rest of a word would have as a word of its own, if one tag can say that."""
+        if not self.kinds[tag]:
+            return tag
+        inner = np.flatnonzero(self.continues[tag] & self.continues.diagonal())
+        return int(inner[0]) if inner.size else None
+
+
+def _split(tag: str, usual_prefix: str) -> tuple[str, str]:
+    if tag == "O":
+        return "O", ""
+    if tag[:1] in list("BIESLU") and tag[1:2] == "-" and tag[2:]:
+        return tag[0], tag[2:]
+    return (tag, "entity") if tag in list("BIES") and usual_prefix == "I" else (usual_prefix, tag)
+
+
+class Word(NamedTuple):
+    span: Span
+    tokens: list[int]  # The first token of each part, where the tokenizer cuts it at punctuation.
+
+
+def words_in(encoding: Encoding, words: Sequence[str] | None = None) -> list[Word]:
+    """The words of an aligned text: the tokenizer's, or the `words` that were joined by spaces to make it.
+
+    A given word has no tokens if it was cut off, or holds nothing that the tokenizer keeps.
+    """
+    found: list[Word] = []
+    for token, (word, (start, end)) in enumerate(zip(encoding.word_ids, encoding.offsets, strict=True)):
+        if word is not None and word == encoding.word_ids[token - 1] and found:
+            found[-1] = found[-1]._replace(span=(found[-1].span[0], end))
+        elif word is not None:
+            found.append(Word((start, end), [token]))
+    if words is None:
+        return found
+    starts = list(itertools.accumulate((len(word) + 1 for word in words), initial=0))
+    given = [Word((start, after - 1), []) for start, after in itertools.pairwise(starts)]
+    for part in found:
+        given[bisect.bisect(starts, part.span[0], hi=len(given)) - 1].tokens.extend(part.tokens)
+    return given
+
+
+@configurable
+def EntityFScore(tags: Sequence[str]) -> Layer:
+    """F1 of whole entities, from logits, targets and weights. A weight of 1 marks each word's first token.
+
+    >>> logits, targets = jnp.eye(3)[jnp.array([[1, 2, 0, 1]])], jnp.array([[1, 0, 0, 1]])
+    >>> float(EntityFScore(["O", "B-LOC", "I-LOC"])((logits, targets, jnp.ones((1, 4)))))
+    0.5
+    """
+    scheme = Scheme(tags)
+    kinds = np.unique(["", *scheme.kinds], return_inverse=True)[1][1:]  # 0 is outside.
+
+    def count(logits: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
+        is_word, at = weights == 1, jnp.arange(weights.shape[1])
+        words_first = jnp.argsort(~is_word, axis=1, stable=True)
+
+        def entity_ending_at(tags: jax.Array) -> jax.Array:
+            """A number for the kind and the start of the entity that ends at each word; 0 if none does."""
+            tags = jnp.take_along_axis(jnp.where(is_word, tags, scheme.outside), words_first, axis=1)
+            edged = jnp.pad(tags, [(0, 0), (1, 1)], constant_values=scheme.outside)
+            joins, kind = jnp.asarray(scheme.continues)[edged[:, :-1], edged[:, 1:]], jnp.asarray(kinds)[tags]
+            first = jax.lax.cummax(jnp.where(joins[:, :-1], 0, at), axis=1)
+            return jnp.where((kind > 0) & ~joins[:, 1:], kind * len(at) + first, 0)
+
+        true, predicted = entity_ending_at(targets), entity_ending_at(logits.argmax(axis=-1))
+        return Totals(
+            2.0 * ((true == predicted) & (true > 0)).sum(), (true > 0).sum() + (predicted > 0).sum()
+        )
+
+    return Metric("EntityFScore", count, 3)
+
+
+def score_entities(
+    targets: Iterable[Sequence[int]], predictions: Iterable[Sequence[int]], tags: Sequence[str]
+) -> Scores:
+    """From each sentence's tags. An entity is right if its kind and both its ends are."""
+    scheme = Scheme(tags)
+    true, predicted = (
+        {(*entity, at) for at, sentence in enumerate(each) for entity in scheme.entities(sentence)}
+        for each in (targets, predictions)
+    )
+    classes = by_class(true, predicted, sorted(set(scheme.kinds)))
+    micro = class_score(len(true & predicted), len(true), len(predicted))
+    return Scores({"f1": micro.f1}, classes, {"micro": micro, "macro": macro_average(classes)})
+
+
+@functools.lru_cache(maxsize=4)
+def _scheme(labels: tuple[str, ...]) -> Scheme:
+    return Scheme(labels)
+
+
+def _first_token_tags(words: Sequence[Word], logits: np.ndarray, scheme: Scheme) -> list[int]:
+    tags = logits.argmax(axis=-1).tolist()
+    return [tags[word.tokens[0]] if word.tokens else scheme.outside for word in words]
+
+
+@register_task
+class Tagging(Task):
+    name, is_per_token, learning_rate_factor = "tagging", True, 2.0
+
+    def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
+        if table_format(path) in ("csv", "jsonl", "xlsx"):
+            raise DataError(
+                f"Tagging needs a CoNLL file, with a word and its tag on each line. {path} is a table."
+            )
+        sentences = list(read_conll(path))
+        tags, targets = read_tags(sentences, names=[cell_text(label) for label in labels])
+        if len(tags) < 2:
+            raise DataError(f'Every tag in {path} is "{tags[0]}". Training needs at least two tags.')
+        rows = [Row(path, it.lines[0], {"text": " ".join(it.words), _WORDS: it.words}) for it in sentences]
+        return LabelledRows(self.name, tags, Columns(text_pair=columns.text_pair), rows, targets)
+
+    def target(self, data: LabelledRows, index: int, encoding: Encoding) -> tuple[Any, Any]:
+        targets, weights = np.zeros(len(encoding.ids), int), np.zeros(len(encoding.ids))
+        words = words_in(encoding, data.rows[index].cells[_WORDS])
+        for (_, tokens), tag in zip(words, data.targets[index], strict=True):
+            if tokens:
+                targets[tokens[0]], weights[tokens[0]] = tag, 1
+            if tokens[1:] and (later := _scheme(data.labels).continuation(tag)) is not None:
+                targets[tokens[1:]], weights[tokens[1:]] = later, _LATER_PART_WEIGHT
+        return targets, weights
+
+    def metrics(self, labels: Sequence[str]) -> dict[str, Layer]:
+        return {"f1": EntityFScore(labels), "merit": Merit(lambda: EntityFScore(labels))}
+
+    def score(
+        self, data: LabelledRows, encodings: Sequence[Encoding], outputs: Sequence[np.ndarray]
+    ) -> Scores:
+        tags = [
+            _first_token_tags(words_in(encoding, row.cells[_WORDS]), logits, _scheme(data.labels))
+            for row, encoding, logits in zip(data.rows, encodings, outputs, strict=True)
+        ]
+        return score_entities(data.targets, tags, data.names)
+
+    def predict(
+        self, row: Row, text: str, encoding: Encoding, output: np.ndarray, labels: Sequence[Any]
+    ) -> tuple[Any, float | None]:
+        """A list of entities, and the probability of the least certain word."""
+        given = row.cells.get(_WORDS)  # A CoNLL file's row has them.
+        words = words_in(
+            encoding, given if isinstance(given, list | tuple) and " ".join(map(str, given)) == text else None
+        )
+        scheme, confidences, found = _scheme(tuple(labels)), confidence(output), []
+        for kind, first, last in scheme.entities(_first_token_tags(words, output, scheme)):
+            start, end = words[first].span[0], words[last].span[1]
+            score = round(float(confidences[[word.tokens[0] for word in words[first : last + 1]]].mean()), 6)
+            found.append({"text": text[start:end], "label": kind, "start": start, "end": end, "score": score})
+        return found, min((float(confidences[word.tokens[0]]) for word in words if word.tokens), default=None)

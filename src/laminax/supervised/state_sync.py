@@ -1,0 +1,157 @@
+"""Moving the training state between the devices, the user's model and checkpoints."""
+
+import dataclasses
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from laminax import trees
+from laminax.checkpoints import Checkpoint
+from laminax.errors import CheckpointError, ConfigError, as_list
+from laminax.layers import Layer
+from laminax.layers.base import loading, tree
+from laminax.layers.base.calls import Named
+from laminax.supervised.sharding import Placement, to_host
+from laminax.supervised.state import TaskState, TrainState
+from laminax.supervised.step import TrainStep
+
+logger = logging.getLogger("laminax")
+
+
+class StateSync:
+    """Owns a `TrainState`.
+
+    A step overwrites the state's arrays in place. So once `publish` has shared them with the model,
+    `reclaim` must copy them before the next step; it also picks up any that the user has replaced.
+    """
+
+    def __init__(
+        self,
+        model: Layer,
+        eval_model: Layer | None,
+        steps: Sequence[TrainStep],
+        placement: Placement,
+        key: Any,
+    ) -> None:
+        self._model, self._eval_model, self._steps, self._placement = model, eval_model, steps, placement
+        if eval_model is not None:
+            _require_same_weights(eval_model, model)
+        self.state, self.shardings = self._initial_state(key)
+        self._is_published = False
+        self.publish()
+
+    def publish(self) -> None:
+        if self._is_published:
+            return
+        for step, task in zip(self._steps, self.state.tasks, strict=True):
+            tree.assign(step.objective.layer, "weights", self.state.weights | task.loss_weights)
+            tree.assign(step.objective.layer, "state", self.state.layer_state | task.loss_state)
+        if self._eval_model is not None:
+            tree.assign(self._eval_model, "weights", self.for_eval_model(self.state.weights))
+            layer_state = zip(
+                self._eval_model.named_state(), self._model.named_state().values(), strict=False
+            )
+            tree.assign(self._eval_model, "state", dict(layer_state))
+        self._is_published = True
+
+    def reclaim(self) -> None:
+        if not self._is_published:
+            return
+        put, weights = self._placement.put, self._model.named_weights()
+        if problems := loading.misfits(self.state.weights, weights):
+            raise ConfigError(f"The model's weights have changed shape in training:{as_list(problems)}")
+        self.state = self.state.replace(
+            weights=put(weights, self.shardings.weights),
+            layer_state=put(self._model.named_state()),
+            tasks=tuple(
+                dataclasses.replace(task, **put(self._values_of_loss(step)))
+                for step, task in zip(self._steps, self.state.tasks, strict=True)
+            ),
+        )
+        self._is_published = False
+
+    def for_eval_model(self, weights: Named) -> Named:
+        """Weights under the paths that the eval model has for them, which may differ."""
+        paths = zip(
+            self._model.named_weights(), (self._eval_model or self._model).named_weights(), strict=True
+        )
+        return {theirs: weights[ours] for ours, theirs in paths if ours in weights}
+
+    def snapshot(self) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+        """Copies of the weights and of the rest, as a checkpoint names them."""
+        if self._is_published:
+            self.reclaim()
+            self.publish()
+        return to_host((self.state.weights, self.state.beside_weights()))
+
+    def restore(self, checkpoint: Checkpoint, with_new_optimizer: Collection[int] = ()) -> None:
+        """The model's weights and state must fit. Slots that do not are started afresh."""
+        self.reclaim()
+        problems = loading.misfits(self.state.weights, checkpoint.weights)
+        problems += loading.misfits(self.state.layer_state, trees.under("model", checkpoint.state))
+        if problems:
+            raise CheckpointError(
+                f"The checkpoint of step {checkpoint.step} does not fit this model:{as_list(problems)}"
+                "\nGo back to the settings that made it, or choose another output_dir."
+            )
+        wanted = self.state.beside_weights()
+        saved = {f"average/{path}": weight for path, weight in checkpoint.weights.items()} | checkpoint.state
+        for index in range(len(self._steps)):
+            task = f"tasks/{index}"
+            if index in with_new_optimizer or loading.misfits(
+                trees.under(task, wanted), trees.under(task, saved)
+            ):
+                logger.warning("The optimizer or the loss has changed, so its slots start afresh.")
+                of_optimizer = f"{task}/slots/", f"{task}/n_updates"
+                saved = {name: array for name, array in saved.items() if not name.startswith(of_optimizer)}
+        state = self.state.with_stored(_with_matching_shapes(saved, wanted))
+        state = state.replace(weights=_with_matching_shapes(checkpoint.weights, state.weights))
+        self.state = self._placement.put(state, self.shardings)
+        self.publish()
+
+    def _initial_state(self, key: Any) -> tuple[TrainState, TrainState]:
+        weights, zero = self._model.named_weights(), jax.device_put(np.int32(0))
+        tasks = tuple(TaskState(zero, {}, **self._values_of_loss(step)) for step in self._steps)
+        is_averaged = self._steps[0].ema_decay is not None
+        average = {path: weight.astype(np.float32) for path, weight in weights.items() if is_averaged}
+        state = TrainState(zero, key, weights, self._model.named_state(), tasks, average)
+
+        def with_slots(state: TrainState) -> TrainState:
+            tasks = (
+                dataclasses.replace(
+                    task, slots=step.optimizer.initial_slots(state.weights | task.loss_weights)
+                )
+                for step, task in zip(self._steps, state.tasks, strict=True)
+            )
+            return state.replace(tasks=tuple(tasks))
+
+        # The slots are made where they will lie, so that no one device ever holds them all.
+        shardings = jax.eval_shape(with_slots, state).shardings(self._placement)
+        state = self._placement.put(state, state.shardings(self._placement))
+        slots_of = jax.jit(lambda it: with_slots(it).tasks, out_shardings=shardings.tasks)
+        return state.replace(tasks=slots_of(state)), shardings
+
+    def _values_of_loss(self, step: TrainStep) -> dict[str, Named]:
+        layer, weights, state = step.objective.layer, self._model.named_weights(), self._model.named_state()
+        return {
+            "loss_weights": {path: it for path, it in layer.named_weights().items() if path not in weights},
+            "loss_state": {path: it for path, it in layer.named_state().items() if path not in state},
+        }
+
+
+def _with_matching_shapes(saved: Mapping[str, np.ndarray], wanted: Named) -> dict[str, np.ndarray]:
+    return {
+        name: saved[name].astype(array.dtype)
+        for name, array in wanted.items()
+        if name in saved and saved[name].shape == array.shape
+    }
+
+
+def _require_same_weights(eval_model: Layer, model: Layer) -> None:
+    eval_model.init(model._input_signature, jax.random.PRNGKey(0))
+    ours, theirs = model.named_weights(), eval_model.named_weights()
+    if [weight.shape for weight in ours.values()] != [weight.shape for weight in theirs.values()]:
+        raise ConfigError(f"eval_model needs the model's weights:{as_list(loading.misfits(theirs, ours))}")
