@@ -108,3 +108,9 @@ def test_a_gigabyte_is_not_read_into_memory(tmp_path, line_end):
         path.unlink()
     assert (tokens == ord("\n")).sum(axis=1).tolist() == [1] * 12
     assert peak < 20e6
+
+
+def test_a_given_encoding_gives_the_batches_of_the_clean_file(write):
+    text = "Ærø er en ø\n" * 20
+    given = data.text_inputs(write(text.encode("cp865")), encoding="cp865")
+    assert bytes(held_out(given)) == text.encode()[-30:]

@@ -1,11 +1,13 @@
 import gzip
 import random
+import subprocess
+import sys
 import tracemalloc
 
 import pytest
 
 from laminax.data.text_files import open_text
-from laminax.errors import DataError
+from laminax.errors import ConfigError, DataError
 
 TEXT = "café „groß“ 5 €\nsecond line\n\nlast"
 FILLER = b"plain ascii line\n" * 40_000
@@ -13,9 +15,9 @@ FILLER = b"plain ascii line\n" * 40_000
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content):
+    def read(content, **options):
         (tmp_path / "a.txt").write_bytes(content)
-        with open_text(tmp_path / "a.txt") as file:
+        with open_text(tmp_path / "a.txt", **options) as file:
             return file.read()
 
     return read
@@ -58,8 +60,51 @@ def test_the_first_accent_may_come_late(read, encoding):
 @pytest.mark.parametrize("first, second", [("utf-8", "cp1252"), ("cp1252", "utf-8")])
 @pytest.mark.parametrize("filler, line", [(b"", 2), (FILLER, 40_002)], ids=["near", "far"])
 def test_mixed_encodings_are_refused_with_the_line(read, first, second, filler, line):
-    with pytest.raises(DataError, match=rf"a\.txt, line {line}: .*UTF-8"):
+    windows_line = 1 if first == "cp1252" else line
+    with pytest.raises(DataError, match=rf"a\.txt, line {windows_line}: .*UTF-8.*--encoding"):
         read("café\n".encode(first) + filler + "thé\n".encode(second))
+
+
+@pytest.mark.parametrize("gap", [b"", FILLER * 3], ids=["in the sample", "past it"])
+def test_some_utf8_in_a_windows_file_is_refused_with_the_line(read, gap):
+    line = 10 + gap.count(b"\n")
+    with pytest.raises(DataError, match=f"line {line}: the file mixes UTF-8"):
+        read("Grüße aus Köln\n".encode("cp1252") * 9 + gap + "thé\n".encode())
+
+
+def test_one_damaged_byte_does_not_turn_utf8_into_another_encoding(read):
+    with pytest.raises(DataError, match="line 4: the file is UTF-8 up to here"):
+        read("очень хороший фильм\n".encode() * 3 + b"\xd0\n" + "фильм\n".encode())
+
+
+@pytest.mark.parametrize("word", ["£5", "½", "naïve", "señor", "così", "på", "São", "œuvre", "Ærø", "10°"])
+def test_a_lone_accent_in_english_is_windows_1252(read, word):
+    text = "text,label\n" + "good film,1\n" * 20 + f"{word},0\n"
+    assert read(text.encode("cp1252")) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("text", ["thé\n\x1a", "\x1b[1mcafé\x1b[0m \x1b[2mthé\x1b[0m\n", "a\x1fcafé\x01\n"])
+def test_stray_control_characters_do_not_make_a_file_binary(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize("encoding", ["cp850", "iso8859-5", "cp500", "utf-16-be", "utf-8"])
+def test_a_given_encoding_is_obeyed(read, encoding):
+    assert read("§ 1\n".encode(encoding), encoding=encoding) == "§ 1\n"
+
+
+def test_a_given_encoding_must_exist_and_fit(read):
+    for unknown in ["klingon", "hex"]:
+        with pytest.raises(ConfigError, match=f"{unknown}.*--encoding"):
+            read(b"abc", encoding=unknown)
+    with pytest.raises(DataError, match=r"line 2: the file is UTF-8 up to here.*--encoding"):
+        read("tea\nthé\n".encode("cp1252"), encoding="utf-8")
+
+
+def test_the_detectors_are_not_imported_with_the_package():
+    code = "import sys, laminax.data; print({'chardet', 'clevercsv'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize(
@@ -68,13 +113,11 @@ def test_mixed_encodings_are_refused_with_the_line(read, first, second, filler, 
         (random.Random(0).randbytes(5000), "binary"),
         (b"PK\x03\x04abc", "zip archive"),
         (b"one line of plain text\n" * 9 + "two".encode("utf-16-le"), "line 10: zero bytes"),
-        ("un café très naïf\n".encode("mac_roman"), "Save it as UTF-8"),
         (gzip.compress(FILLER)[:-20], "damaged gzip"),
         (gzip.compress(b"abc")[:-8] + bytes(8), "damaged gzip"),
-        ("очень хороший фильм\n".encode("cp1251"), "Save it as UTF-8"),
         ("é and €".encode()[:-1], "UTF-8 up to here"),
     ],
-    ids=["random", "zip", "appended utf-16", "mac", "cut gzip", "checksum", "cyrillic", "cut character"],
+    ids=["random", "zip", "appended utf-16", "cut gzip", "checksum", "cut character"],
 )
 def test_what_is_not_text_is_refused(read, content, message):
     with pytest.raises(DataError, match=message):

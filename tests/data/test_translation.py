@@ -94,3 +94,8 @@ def test_multi30k_takes_few_shapes_and_little_padding(shared_data):
     batches = list(itertools.islice(inputs.train_stream(1), 440))
     assert len(Counter(source.shape for source, _, _ in batches)) in (4, 5)
     assert sum(weights.sum() for _, _, weights in batches) > 0.75 * sum(batch[2].size for batch in batches)
+
+
+def test_a_given_encoding_is_used_for_every_file(write):
+    inputs = load(write(PAIRS, encoding="cp500"), write(PAIRS[:3], "val", "cp500"), encoding="cp500")
+    assert inputs.eval_pairs == PAIRS[:3]

@@ -12,9 +12,9 @@ from laminax.config import configurable
 from laminax.data.batching import Batch
 from laminax.data.combinators import Serial
 from laminax.data.feeds import Inputs
-from laminax.data.input_files import open_bytes
 from laminax.data.sources import Examples
 from laminax.data.streams import Source
+from laminax.data.text_files import open_bytes
 from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError
 from laminax.files import failing_as

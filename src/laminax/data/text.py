@@ -31,13 +31,14 @@ def text_inputs(
     seed: int = 0,
     tokenizer: Any = None,
     evaluate_whole: bool = False,
+    encoding: str | None = None,
 ) -> Inputs:
     """Batches of (tokens, tokens, weights), each [batch_size, context], that hold out a text's last tenth.
 
     Tokens are the text's UTF-8 bytes, or the ids that `tokenizer` gives. Training draws random windows
     without end; evaluation covers each held-out token once, with zero weight on the padding.
     With no `path` the text is Python's own language reference. `evaluate_whole` holds nothing out,
-    and evaluates all of the text.
+    and evaluates all of the text. The file's `encoding` is detected unless given.
 
     >>> tokens, _, weights = next(text_inputs(context=16, batch_size=2).train_stream(1))
     >>> tokens.shape, tokens.dtype, float(weights.sum())
@@ -45,7 +46,7 @@ def text_inputs(
     """
     require_counts("text_inputs", context=context, batch_size=batch_size)
     require_counts("text_inputs", seed=seed, least=0)
-    tokens = _read_tokens(None if path is None else os.path.expanduser(path), tokenizer)
+    tokens = _read_tokens(None if path is None else os.path.expanduser(path), tokenizer, encoding)
     split = len(tokens) - len(tokens) // 10
     train, held_out = (tokens, tokens) if evaluate_whole else (tokens[:split], tokens[split:])
     if len(train) < context or not len(held_out):
@@ -74,32 +75,34 @@ def text_inputs(
     )
 
 
-def _read_tokens(path: PathLike | None, tokenizer: Any) -> np.ndarray:
+def _read_tokens(path: PathLike | None, tokenizer: Any, encoding: str | None) -> np.ndarray:
     if tokenizer is not None:
-        ids = (tokenizer.encode(text, add_special_tokens=False) for text in _whole_words(_chunks(path)))
+        ids = (
+            tokenizer.encode(text, add_special_tokens=False) for text in _whole_words(_chunks(path, encoding))
+        )
         return _spool((np.array(chunk, np.int32).tobytes() for chunk in ids), np.int32)
-    if path is not None and _is_clean(path):
+    if path is not None and _is_clean(path, encoding):
         return np.asarray(np.memmap(path, np.uint8, "r"))
-    return _spool((text.encode() for text in _chunks(path)), np.uint8)
+    return _spool((text.encode() for text in _chunks(path, encoding)), np.uint8)
 
 
-def _chunks(path: PathLike | None) -> Iterator[str]:
+def _chunks(path: PathLike | None, encoding: str | None) -> Iterator[str]:
     if path is None:
         from pydoc_data.topics import topics
 
         yield from topics.values()
         return
-    with open_text(path) as file:
+    with open_text(path, encoding=encoding) as file:
         while text := file.read(_CHUNK_CHARACTERS):
             yield text
 
 
-def _is_clean(path: PathLike) -> bool:
+def _is_clean(path: PathLike, encoding: str | None) -> bool:
     """Whether the bytes on disk are already the text's. A pipe can be read only once, so it never is."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
         return False
     with open(path, "rb") as file:
-        starts_alike = all(file.read(len(data)) == data for data in map(str.encode, _chunks(path)))
+        starts_alike = all(file.read(len(data)) == data for data in map(str.encode, _chunks(path, encoding)))
         return starts_alike and not file.read(1)
 
 

@@ -42,12 +42,14 @@ def parallel_text_inputs(
     max_length: int = 128,
     seed: int = 0,
     tokenizer: Any = None,
+    encoding: str | None = None,
 ) -> ParallelTextInputs:
     """Batches of (source, target, weights) from `path`, which is [source file, target file].
 
     Each line ends in id 1 and is padded with 0. Pairs are grouped into at most five lengths, and rows of
     zero weight fill every batch to `batch_size`. With no `eval_path` a twentieth of the pairs, at most
     1,000, is held out. With no `tokenizer` one vocabulary is learnt from both sides of the training pairs.
+    Each file's `encoding` is detected unless given.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -58,10 +60,11 @@ def parallel_text_inputs(
     """
     require_counts("parallel_text_inputs", batch_size=batch_size, max_length=max_length)
     require_counts("parallel_text_inputs", seed=seed, least=0)
-    pairs = _read_pairs(path, "path")
-    pairs, eval_pairs = (
-        _hold_out(pairs) if eval_path is None else (pairs, _read_pairs(eval_path, "eval_path"))
-    )
+    pairs = _read_pairs(path, "path", encoding)
+    if eval_path is None:
+        pairs, eval_pairs = _hold_out(pairs)
+    else:
+        eval_pairs = _read_pairs(eval_path, "eval_path", encoding)
     if tokenizer is None:
         tokenizer = train_bpe(itertools.chain.from_iterable(pairs), vocab_size)
     train = _encode(pairs, tokenizer, max_length, "training")
@@ -77,12 +80,12 @@ def parallel_text_inputs(
     return inputs
 
 
-def _read_pairs(paths: Paths | None, argument: str) -> list[TextPair]:
+def _read_pairs(paths: Paths | None, argument: str, encoding: str | None) -> list[TextPair]:
     if not isinstance(paths, list | tuple) or len(paths) != 2:
         raise ConfigError(
             f"parallel_text_inputs needs {argument} to be two files, [source, target], got {paths!r}."
         )
-    sources, targets = map(_read_lines, paths)
+    sources, targets = (_read_lines(path, encoding) for path in paths)
     size = min(len(sources), len(targets))
     if any(sources[size:] + targets[size:]):  # Empty lines at the end of one file misalign nothing.
         raise DataError(
@@ -100,8 +103,8 @@ def _read_pairs(paths: Paths | None, argument: str) -> list[TextPair]:
     raise DataError(f"{paths[0]} and {paths[1]} hold no text.")
 
 
-def _read_lines(path: PathLike) -> list[str]:
-    with open_text(os.path.expanduser(path)) as file:
+def _read_lines(path: PathLike, encoding: str | None) -> list[str]:
+    with open_text(os.path.expanduser(path), encoding=encoding) as file:
         return [line.strip() for line in file]
 
 

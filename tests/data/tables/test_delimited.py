@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import os
+import random
 
 import pytest
 
@@ -172,3 +173,36 @@ def test_an_empty_line_among_lone_texts_is_told(name, header, line, tmp_path, ca
     with open_table(tmp_path / name, {"--text": "text"}) as table:
         assert [row.text("text") for row in table] == ["one", "three"]
     assert caplog.text.count(f"skipped, the first at line {line}") == 1
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_the_separator_is_found_whatever_the_texts_hold(save, separator):
+    rng = random.Random(separator)
+    words = ["fine", "it's", "1,5", "a;b", "x|y", '"so"', "C:\\", "'tis", "~", "well,", "\n"]
+    for _ in range(50):
+        rows = [
+            ("a " + " ".join(rng.choices(words, k=rng.randint(0, 5))), rng.choice(["pos", "2,5"]))
+            for _ in range(rng.randint(1, 8))
+        ]
+        title = rng.choice(["", "Reviews, May\n\n"])
+        path = save("a.csv", title + spreadsheet(separator, ("text", "stars, 1 to 5"), rows))
+        with open_table(path, ["text"]) as table:
+            assert [tuple(row.cells.values()) for row in table] == rows
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", "id,text\n1,Ærø\n"),
+        ("a.txt", "id\ttext\n1\tÆrø\n"),
+        ("b.txt", "Ærø\n"),
+        ("a.jsonl", '{"text": "Ærø"}\n'),
+        ("a.conll", "Ærø B-LOC\n"),
+    ],
+)
+def test_every_text_format_takes_an_encoding(save, name, content):
+    path = save(name, content.encode("cp500"))
+    with open_table(path, ["text"], encoding="cp500") as table:
+        assert [row.text("text") for row in table] == ["Ærø"]
+    if name == "a.conll":
+        assert next(read_conll(path, encoding="cp500")).words == ("Ærø",)

@@ -1,25 +1,25 @@
-"""CSV and TSV: works out the separator and whether quotes are syntax, then splits the rows."""
+"""CSV and TSV: finds the separator and whether quotes are syntax, then splits the rows."""
 
 import csv
 import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Literal, NamedTuple, TextIO
+from contextlib import suppress
+from typing import Any, Literal
 
 from laminax.data.tables.formulas import unguard
-from laminax.data.tables.grids import Header, Record, check_width, find_header, table_from_grid, take_sample
+from laminax.data.tables.grids import MAX_TITLE_ROWS, Record, find_header, table_from_grid, take_sample
 from laminax.data.tables.rows import (
-    MAX_CELL_CHARS,
+    MAX_COLUMNS,
     MAX_ROW_CHARS,
     Table,
+    TextFile,
     Wanted,
-    check_cell_sizes,
+    check_row_size,
+    column_key,
     error_at,
-    numbered_lines,
 )
-from laminax.data.text_files import open_text
 
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\ud800"  # A separator that decoded text cannot hold.
@@ -28,78 +28,77 @@ _ENOUGH_VOTES = 100
 _QUOTING_RULE = 'A cell that starts with " must end with ", and each " inside it must be doubled.'
 
 
-class Dialect(NamedTuple):
-    separator: str
-    quoted: bool = True
-    padded: bool = False  # A space follows each separator.
-    guarded: bool = False  # An apostrophe stands before what looks like a formula.
-
-
-class Layout(NamedTuple):
-    """The start of a file as one separator splits it."""
-
-    separator: str
-    header: Header
-    sample: list[Record]
-
-    @property
-    def regularity(self) -> float:
-        """The share of rows, the header included, as wide as the header; zero for a single column."""
-        widths = [len(record.cells) for record in self.sample[self.header.position :]]
-        return widths.count(widths[0]) / len(self.sample) if widths and widths[0] > 1 else 0.0
-
-
-@contextmanager
-def open_delimited(path: str, wanted: Wanted, usual_separator: str) -> Iterator[Table]:
-    dialect = _find_dialect(path, find_layout(path, wanted, usual_separator), usual_separator)
-    with open_text(path) as file:
-        yield table_from_grid(path, _Splitter(file, path, dialect).records(), wanted)
-
-
-def find_layout(path: str, wanted: Wanted, usual_separator: str) -> Layout:
-    """The separator that shows the most wanted columns, and then the most regular rows."""
-    with open_text(path) as file:
-        declared = _SEP_LINE.fullmatch(file.readline(1000))
-    layouts = []
-    for separator in declared[1] if declared else dict.fromkeys(usual_separator + _SEPARATORS):
-        with open_text(path) as file:
-            splitter = _Splitter(file, path, Dialect(separator, padded=separator != "\t"))
-            sample = take_sample(splitter.tolerant_records())
-        layouts.append(Layout(separator, find_header(sample, wanted), sample))
-    return max(layouts, key=lambda layout: (layout.header.n_found, layout.regularity))
-
-
-def _find_dialect(path: str, layout: Layout, usual_separator: str) -> Dialect:
-    if not layout.sample:
-        return Dialect(usual_separator)
-    header_line, names = layout.sample[layout.header.position]
-    with open_text(path) as file:
-        header = next(line for number, line in numbered_lines(file, path) if number == header_line)
-    # With one column there is nothing to separate, and people leave their commas unquoted.
-    separator = layout.separator if len(names) > 1 else _ONE_COLUMN
-    if (layout.separator if len(names) > 1 else usual_separator) != "\t":
+def read_delimited(file: TextFile, wanted: Wanted, usual_separator: str) -> Table:
+    separator = _find_separator(file, wanted, usual_separator)
+    sample = _Splitter(file, separator).sample()
+    position, names, _ = find_header(sample, wanted)
+    header_line = sample[position].line if sample else 0
+    header = next((line for number, line in file.lines() if number == header_line), "")
+    is_tsv = (separator if len(names) > 1 else usual_separator) == "\t"
+    if len(names) <= 1:  # There is nothing to separate, and people leave their commas unquoted.
+        separator = _ONE_COLUMN
+    if is_tsv:
+        quoted = header.startswith('"') or _quotes_are_syntax(file, separator, header_line, len(names))
+        records = _Splitter(file, separator).records(quoted=quoted)
+    else:
         padded = header.count(separator) == header.count(separator + " ") > 0
-        return Dialect(separator, padded=padded, guarded=True)
-    quoted = header.startswith('"') or _quotes_are_syntax(path, separator, header_line, len(names))
-    return Dialect(separator, quoted)
+        rows = _Splitter(file, separator).records(padded=padded)
+        records = (Record(line, list(map(unguard, cells))) for line, cells in rows)
+    return table_from_grid(file.path, records, wanted)
 
 
-def _quotes_are_syntax(path: str, separator: str, header_line: int, width: int) -> bool:
-    """Spreadsheets quote TSV cells as in CSV; most scripts write them bare. The rows with quotes vote."""
+def looks_like_table(file: TextFile, wanted: Wanted) -> bool:
+    """Whether a `.txt` is a table, as spreadsheets save them. Prose has commas, but not a tab a line."""
+    separator = _find_separator(file, wanted, "\t")
+    sample = _Splitter(file, separator).sample()
+    position, names, n_found = find_header(sample, wanted)
+    n_regular = sum(len(record.cells) == len(names) > 1 for record in sample[position:])
+    if n_found and (position == 0 or n_regular > 0.5 * len(sample)):
+        return True
+    return separator == "\t" and n_regular > 0.9 * len(sample) and len(sample) > 1
+
+
+def _find_separator(file: TextFile, wanted: Wanted, usual: str) -> str:
+    """The separator that shows the most wanted columns. If several do, clevercsv chooses among them."""
+    lines = file.first_lines(200) or [""]
+    if declared := _SEP_LINE.fullmatch(lines[0]):
+        return declared[1]
+    keys = set(map(column_key, wanted.values()))
+
+    def rank(separator: str) -> tuple[int, bool]:
+        rows = (line.replace('"', "").split(separator, MAX_COLUMNS) for line in lines[: MAX_TITLE_ROWS + 1])
+        return max((len(keys.intersection(map(column_key, row))), len(row) > 1) for row in rows)
+
+    ranks = {separator: rank(separator) for separator in usual + _SEPARATORS}
+    candidates = [separator for separator in ranks if ranks[separator] == max(ranks.values())]
+    if len(candidates) == 1 or not ranks[candidates[0]][1]:
+        return candidates[0]
+    import clevercsv
+
+    # Without the texts, it cannot take an apostrophe for a quote or a backslash for an escape.
+    outline = re.sub(f'[^{_SEPARATORS}"\n]+', "x", "".join(lines))[:20_000]
+    dialect = clevercsv.Sniffer().sniff(outline, delimiters=candidates)
+    return (dialect and dialect.delimiter) or candidates[0]
+
+
+def _quotes_are_syntax(file: TextFile, separator: str, header_line: int, width: int) -> bool:
+    """Spreadsheets quote TSV cells as in CSV; most scripts write them bare. The rows with quotes vote.
+
+    A sniffer sees only the file's start, and takes a text that is one whole quotation for a quoted cell.
+    """
     votes: Counter[str | None] = Counter()
     doubtful_line = 0
-    with open_text(path) as file:
-        splitter = _Splitter(file, path, Dialect(separator))
-        for line, cells in splitter.attempts():
-            if line >= header_line and any('"' in text for text in splitter.lines):
-                vote = _vote(splitter.lines, cells, separator, width)
-                votes[vote] += 1
-                doubtful_line = doubtful_line or line * (vote == "either")
-                if votes["quoted"] + votes["bare"] == _ENOUGH_VOTES:
-                    break
+    splitter = _Splitter(file, separator)
+    for line, cells in splitter.split():
+        if line >= header_line and any('"' in text for text in splitter.lines):
+            vote = _vote(splitter.lines, cells, separator, width)
+            votes[vote] += 1
+            doubtful_line = doubtful_line or line * (vote == "either")
+            if votes["quoted"] + votes["bare"] == _ENOUGH_VOTES:
+                break
     if doubtful_line and not votes["quoted"] + votes["bare"]:
         problem = "a quote opens here and closes on a later line, which may be one row or several."
-        raise error_at(path, doubtful_line, f"{problem} Save the table as CSV or JSON Lines.")
+        raise error_at(file.path, doubtful_line, f"{problem} Save the table as CSV or JSON Lines.")
     return votes["quoted"] >= votes["bare"]
 
 
@@ -127,22 +126,19 @@ def _vote(
 class _Splitter:
     """Python's CSV reader, with each row's first line and raw `lines`, and a limit on how far it reads."""
 
-    def __init__(self, file: TextIO, path: str, dialect: Dialect) -> None:
-        self._path, self._dialect = path, dialect
-        self._source = numbered_lines(file, path)
+    def __init__(self, file: TextFile, separator: str) -> None:
+        self._path, self._source, self._separator = file.path, file.lines(), separator
         self._first_line = self._size = 0
         self.lines: list[str] = []
         # The module's limit is process-wide, so it is only ever raised; ours is checked here.
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
 
-    def attempts(self) -> Iterator[tuple[int, list[str] | None]]:
-        """Each row's line and cells; `None` where its quotes are wrong."""
+    def split(self, quoted: bool = True, padded: bool = False) -> Iterator[tuple[int, list[str] | None]]:
+        """Each row's line and cells, or `None` if its quotes are wrong. `padded` skips leading spaces."""
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        lines = iter(self._next_line, None)
         reader = csv.reader(
-            iter(self._next_line, None),
-            delimiter=self._dialect.separator,
-            quoting=csv.QUOTE_MINIMAL if self._dialect.quoted else csv.QUOTE_NONE,
-            skipinitialspace=self._dialect.padded,
-            strict=True,
+            lines, delimiter=self._separator, quoting=quoting, skipinitialspace=padded, strict=True
         )
         while True:
             self.lines, self._size, cells = [], 0, None
@@ -151,22 +147,23 @@ class _Splitter:
                     return
             yield self._first_line, cells
 
-    def records(self) -> Iterator[Record]:
-        for line, cells in self.attempts():
+    def records(self, quoted: bool = True, padded: bool = False) -> Iterator[Record]:
+        for line, cells in self.split(quoted, padded):
             if cells is None:
                 problem = "a quote does not close where it should."
                 if self._size > MAX_ROW_CHARS:
                     problem = f"a quote is still open at the limit of {MAX_ROW_CHARS:,} characters for a row."
                 raise error_at(self._path, line, f"{problem} {_QUOTING_RULE}")
-            check_width(self._path, Record(line, cells))
-            if self._size > MAX_CELL_CHARS:
-                check_cell_sizes(self._path, line, cells)
-            yield Record(line, list(map(unguard, cells)) if self._dialect.guarded else cells)
+            if self._size > MAX_COLUMNS:
+                check_row_size(self._path, line, cells)
+            yield Record(line, cells)
 
-    def tolerant_records(self) -> Iterator[Record]:
-        """The first rows as well as they can be split, since the separator may be the wrong one."""
-        for line, cells in itertools.islice(self.attempts(), 10_000):
-            yield Record(line, (cells or self.lines[0].split(self._dialect.separator))[:20_000])
+    def sample(self) -> list[Record]:
+        """The first rows, split as well as they can be before the quoting is known."""
+        rows = itertools.islice(self.split(padded=self._separator != "\t"), 10_000)
+        return take_sample(
+            Record(line, (cells or self.lines[0].split(self._separator))[:20_000]) for line, cells in rows
+        )
 
     def _next_line(self) -> str | None:
         number, line = next(self._source, (0, None))

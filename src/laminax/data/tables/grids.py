@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from laminax.data.tables.rows import (
     MAX_CELL_CHARS,
-    MAX_COLUMNS,
     Row,
     Table,
     Wanted,
@@ -125,11 +124,6 @@ def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, spa
             yield Row(path, line, dict(zip(columns, cells, strict=False)))
 
     return Table(path, columns, rows())
-
-
-def check_width(path: str, record: Record) -> None:
-    if len(record.cells) > MAX_COLUMNS:
-        raise error_at(path, record.line, f"the row is over the limit of {MAX_COLUMNS:,} columns.")
 
 
 def _repeats_header(cells: list[Any], keys: list[str]) -> bool:

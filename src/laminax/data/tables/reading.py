@@ -1,21 +1,19 @@
 """Tells a file's format and opens it as a table."""
 
-import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import PurePath
 from typing import Literal
 
 from laminax.arguments import PathLike
-from laminax.data.input_files import open_bytes
-from laminax.data.tables.conll import looks_like_conll, read_conll
-from laminax.data.tables.delimited import find_layout, open_delimited
-from laminax.data.tables.json_lines import open_json_lines
-from laminax.data.tables.rows import Row, Table, Wanted, check_cell_sizes, numbered_lines, unused_name
+from laminax.data.tables.conll import looks_like_conll, read_sentences
+from laminax.data.tables.delimited import looks_like_table, read_delimited
+from laminax.data.tables.json_lines import read_json_lines
+from laminax.data.tables.rows import Row, Table, TextFile, Wanted, check_row_size, unused_name
 from laminax.data.tables.workbooks import open_workbook
-from laminax.data.text_files import open_text
+from laminax.data.text_files import open_bytes
 from laminax.errors import DataError
 
 Format = Literal["csv", "tsv", "jsonl", "xlsx", "conll", "text"]
@@ -33,7 +31,7 @@ def extension(path: str) -> str:
     return PurePath(path.lower().removesuffix(".gz")).suffix
 
 
-def table_format(path: PathLike) -> Format:
+def table_format(path: PathLike, *, encoding: str | None = None) -> Format:
     """The format by the file's content where that is plain, and otherwise by its extension."""
     name = os.path.expanduser(path)
     if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
@@ -46,24 +44,23 @@ def table_format(path: PathLike) -> Format:
     by_name = _FORMATS.get(extension(name), "text")
     if by_name in ("jsonl", "conll"):
         return by_name
-    with open_text(name) as file:
-        start = file.read(1000)
-    if len(start) < 1000 and not start.strip():
-        raise DataError(f"{name} is empty.")
-    if start.lstrip().startswith('{"'):
-        return "jsonl"
-    return "conll" if by_name != "csv" and looks_like_conll(name) else by_name
+    with TextFile(name, encoding) as file:
+        if not (start := file.first_lines(1)):
+            raise DataError(f"{name} is empty.")
+        if start[0].lstrip().startswith('{"'):
+            return "jsonl"
+        return "conll" if by_name != "csv" and looks_like_conll(file) else by_name
 
 
 def open_table(
-    path: PathLike, wanted: Sequence[str] | Mapping[str, str] = ()
+    path: PathLike, wanted: Sequence[str] | Mapping[str, str] = (), *, encoding: str | None = None
 ) -> AbstractContextManager[Table]:
     r"""Opens CSV, TSV, JSON Lines, xlsx, CoNLL or plain text, gzipped or not, to stream its rows.
 
     The `wanted` columns must exist, and they show where the header is. A command gives them by the flag
     that chose each, `{"--text": "review"}`, for its messages. Plain text has one column, a text for each
     line, which takes the wanted name. CoNLL has that column too, with each sentence's words joined by
-    spaces, then "words" and, if it has any, "tags".
+    spaces, then "words" and, if it has any, "tags". A text file's `encoding` is detected unless given.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -76,27 +73,22 @@ def open_table(
     name = os.path.expanduser(path)
     if not isinstance(wanted, Mapping):
         wanted = {column: column for column in ([wanted] if isinstance(wanted, str) else wanted)}
-    match table_format(name):
-        case "xlsx":
-            return open_workbook(name, wanted)
-        case "jsonl":
-            return open_json_lines(name, wanted)
-        case "conll":
-            return _open_sentences(name, _only_column(name, wanted, "CoNLL"))
-        case "csv":
-            return open_delimited(name, wanted, ",")
-        case "text" if not _has_header(name, wanted):
-            return _open_lines(name, _only_column(name, wanted, "plain text with no header"))
-        case _:
-            return open_delimited(name, wanted, "\t")
+    kind = table_format(name, encoding=encoding)
+    return open_workbook(name, wanted) if kind == "xlsx" else _open_text_table(name, kind, wanted, encoding)
 
 
-def _has_header(path: str, wanted: Wanted) -> bool:
-    """Whether a `.txt` is a table, as spreadsheets save them. Prose has commas, but not a tab a line."""
-    layout = find_layout(path, wanted, "\t")
-    if layout.header.n_found and (layout.header.position == 0 or layout.regularity > 0.5):
-        return True
-    return layout.separator == "\t" and layout.regularity > 0.9 and len(layout.sample) > 1
+@contextmanager
+def _open_text_table(path: str, kind: Format, wanted: Wanted, encoding: str | None) -> Iterator[Table]:
+    with TextFile(path, encoding) as file:
+        if kind == "jsonl":
+            yield read_json_lines(file, wanted)
+        elif kind == "conll":
+            yield _sentence_table(file, _only_column(path, wanted, "CoNLL"))
+        elif kind == "text" and not looks_like_table(file, wanted):
+            column = _only_column(path, wanted, "plain text with no header")
+            yield Table(path, (column,), _line_rows(file, column))
+        else:
+            yield read_delimited(file, wanted, "," if kind == "csv" else "\t")
 
 
 def _only_column(path: str, wanted: Wanted, kind: str) -> str:
@@ -108,41 +100,25 @@ def _only_column(path: str, wanted: Wanted, kind: str) -> str:
     return next(iter(wanted.values()), "text")
 
 
-@contextmanager
-def _open_lines(path: str, column: str) -> Iterator[Table]:
-    def rows(lines: Iterator[tuple[int, str]]) -> Iterator[Row]:
-        for number, line in lines:
-            if line.strip():
-                check_cell_sizes(path, number, [text := line.removesuffix("\n")])
-                yield Row(path, number, {column: text})
-
-    with open_text(path) as file:
-        yield Table(path, (column,), _noting_gaps(rows(numbered_lines(file, path))))
-
-
-def _noting_gaps(rows: Iterator[Row]) -> Iterator[Row]:
-    """Results with no key, such as vectors, are matched to lines by number, so a skipped one must be told."""
-    is_told = False
-    for count, row in enumerate(rows, start=1):
-        if row.line != count and not is_told:
+def _line_rows(file: TextFile, column: str) -> Iterator[Row]:
+    warned = False
+    for count, (number, line) in enumerate(((n, line) for n, line in file.lines() if line.strip()), 1):
+        # Results with no key, such as vectors, are matched to lines by number.
+        if number != count and not warned:
             message = "%s: empty lines are skipped, the first at line %d, so rows and lines differ in number."
-            logging.getLogger("laminax").warning(message, row.path, count)
-            is_told = True
-        yield row
+            logging.getLogger("laminax").warning(message, file.path, count)
+            warned = True
+        check_row_size(file.path, number, [text := line.removesuffix("\n")])
+        yield Row(file.path, number, {column: text})
 
 
-@contextmanager
-def _open_sentences(path: str, column: str) -> Iterator[Table]:
-    with closing(read_conll(path)) as sentences:
-        first = next(sentences)
-        columns = (
-            column,
-            *(unused_name(name, [column]) for name in ["words", "tags"][: 1 + bool(first.tags)]),
-        )
+def _sentence_table(file: TextFile, column: str) -> Table:
+    added = ["words", "tags"] if next(read_sentences(file)).tags else ["words"]
+    columns = (column, *(unused_name(name, [column]) for name in added))
 
-        def rows() -> Iterator[Row]:
-            for sentence in itertools.chain([first], sentences):
-                cells = [" ".join(sentence.words), list(sentence.words), list(sentence.tags or ())]
-                yield Row(path, sentence.lines[0], dict(zip(columns, cells, strict=False)))
+    def rows() -> Iterator[Row]:
+        for sentence in read_sentences(file):
+            cells = [" ".join(sentence.words), list(sentence.words), list(sentence.tags or ())]
+            yield Row(file.path, sentence.lines[0], dict(zip(columns, cells, strict=False)))
 
-        yield Table(path, columns, rows())
+    return Table(file.path, columns, rows())

@@ -1,11 +1,16 @@
 """What every format is read into, and the limits that all of them share."""
 
+import itertools
 import json
+import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
+from laminax.arguments import PathLike
+from laminax.data.text_files import open_text
 from laminax.errors import DataError
 
 MAX_CELL_CHARS = 1_000_000
@@ -107,20 +112,40 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
     return candidate
 
 
-def numbered_lines(file: TextIO, path: str) -> Iterator[tuple[int, str]]:
-    """Lines with their numbers and ends. An endless line, or endless empty ones, are refused early."""
-    last_text = blank_size = 0
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
-        if not line.isspace():
-            last_text, blank_size = number, 0
-        elif (blank_size := blank_size + len(line)) > MAX_ROW_CHARS or number - last_text > MAX_SHEET_ROWS:
-            raise error_at(path, last_text + 1, "the empty lines from here on are over the limit.")
-        if len(line) > MAX_ROW_CHARS:
-            raise error_at(path, number, f"the line is over the limit of {MAX_ROW_CHARS:,} characters.")
-        yield number, line
+class TextFile(ExitStack):
+    """A text file that is read in several passes, all of which are closed when its block ends."""
+
+    def __init__(self, path: PathLike, encoding: str | None) -> None:
+        super().__init__()
+        self.path, self.encoding = os.path.expanduser(path), encoding
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Lines with their numbers and ends. An endless line, or endless empty ones, are refused early."""
+        file = self.enter_context(open_text(self.path, encoding=self.encoding))
+        last_text = blank_size = 0
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+            last_text, blank_size = (last_text, blank_size + len(line)) if line.isspace() else (number, 0)
+            if blank_size > MAX_ROW_CHARS or number - last_text > MAX_SHEET_ROWS:
+                raise error_at(self.path, last_text + 1, "the empty lines from here on are over the limit.")
+            if len(line) > MAX_ROW_CHARS:
+                raise error_at(
+                    self.path, number, f"the line is over the limit of {MAX_ROW_CHARS:,} characters."
+                )
+            yield number, line
+
+    def first_lines(self, count: int) -> list[str]:
+        """The first `count` lines that are not empty, or fewer if they are long."""
+        lines, size = [], 0
+        for line in itertools.islice((line for _, line in self.lines() if not line.isspace()), count):
+            lines.append(line)
+            if (size := size + len(line)) > MAX_CELL_CHARS:
+                break
+        return lines
 
 
-def check_cell_sizes(path: str, line: int, cells: Iterable[Any]) -> None:
+def check_row_size(path: str, line: int, cells: Sequence[Any]) -> None:
+    if len(cells) > MAX_COLUMNS:
+        raise error_at(path, line, f"the row is over the limit of {MAX_COLUMNS:,} columns.")
     if any(isinstance(cell, str) and len(cell) > MAX_CELL_CHARS for cell in cells):
         raise error_at(path, line, f"a cell is over the limit of {MAX_CELL_CHARS:,} characters. Shorten it.")
 

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import IO, Any
 
-from laminax.data.input_files import open_bytes
-from laminax.data.tables.grids import Record, check_width, find_header, table_from_grid, take_sample
-from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_cell_sizes, error_at, listed
+from laminax.data.tables.grids import Record, find_header, table_from_grid, take_sample
+from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_row_size, error_at, listed
+from laminax.data.text_files import open_bytes
 from laminax.errors import DataError
 from laminax.extras import import_extra
 from laminax.files import MAX_EXPANSION, failing_as, unpacked_size, unpacking_limit
@@ -90,10 +90,8 @@ def _records(path: str, sheet: Any, with_formulas: Callable[[], Any]) -> Iterato
                 if stale := [c.coordinate for c in blanks if formulas[c.column - 1].data_type == "f"]:
                     advice = "Open the workbook in a spreadsheet and save it."
                     raise error_at(path, line, f"the formula in {stale[0]} has no stored result. {advice}")
-            record = Record(line, list(map(_value, cells)))
-            check_width(path, record)
-            check_cell_sizes(path, line, record.cells)
-            yield record
+            check_row_size(path, line, values := list(map(_value, cells)))
+            yield Record(line, values)
 
 
 def _rows(sheet: Any) -> Iterator[tuple[int, Any]]:
