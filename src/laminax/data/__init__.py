@@ -2,13 +2,11 @@
 
 from laminax.data import inputs, tables
 from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
-from laminax.data.bert import CreateBertInputs, mask_random_tokens
 from laminax.data.bpe import train_bpe
-from laminax.data.buffers import Prefetch, Shuffle, shuffle
-from laminax.data.combinators import Parallel, Serial
+from laminax.data.combinators import Parallel, Prefetch, Serial, Shuffle, shuffle
 from laminax.data.feeds import Inputs, batcher, make_inputs
 from laminax.data.images import idx_inputs
-from laminax.data.sources import Examples
+from laminax.data.streams import Examples
 from laminax.data.text import text_inputs
 from laminax.data.tf_sources import TFDS, TFData
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer
@@ -17,12 +15,14 @@ from laminax.data.transforms import (
     AppendValue,
     CastTo,
     ConcatenateToLMInput,
+    CreateBertInputs,
     FilterByLength,
     Log,
     Map,
     PadToLength,
     TruncateToLength,
     add_loss_weights,
+    mask_random_tokens,
 )
 from laminax.data.translation import ParallelTextInputs, parallel_text_inputs
 from laminax.data.vocabularies import Tokenize, detokenize, tokenize, vocab_size

@@ -1,16 +1,17 @@
 """Stages that stack examples into batches, and take batches apart."""
 
 import bisect
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.parts import length_of
-from laminax.data.streams import Example, Stage, State, Stream, other_pipeline
+from laminax.data.streams import Example, Stage, State, Stream, length_of, pipeline_mismatch, rows_of
 from laminax.errors import ConfigError, DataError
 
 
@@ -58,7 +59,11 @@ class Unbatched(Stream):
 
     def __next__(self) -> Example:
         while not self._rows:
-            self._rows = self._hold(_rows(next(self._upstreams[0]))[::-1])
+            rows = next(self._upstreams[0])
+            if isinstance(rows, Mapping | tuple | list):
+                size, row = rows_of(rows, "UnBatch")
+                rows = map(row, range(size))
+            self._rows = self._track(list(rows)[::-1])
         return self._rows.pop()
 
     def _save(self) -> State:
@@ -66,17 +71,6 @@ class Unbatched(Stream):
 
     def _restore(self, state: State) -> None:
         self._rows = list(state["rows"])
-
-
-def _rows(batch: Example) -> list[Example]:
-    if isinstance(batch, Mapping):
-        return [dict(zip(batch, row, strict=True)) for row in _rows(tuple(batch.values()))]
-    if not isinstance(batch, tuple | list):
-        return list(batch)
-    sizes = [len(part) for part in batch]
-    if len(set(sizes)) > 1:
-        raise DataError(f"UnBatch needs parts with the same number of rows, got {sizes}.")
-    return list(zip(*batch, strict=True))
 
 
 @configurable
@@ -96,12 +90,9 @@ def BucketByLength(
     >>> [x.shape for (x,) in BucketByLength([4, 8], [2, 2, 1])(examples)]
     [(2, 4), (1, 8)]
     """
-    _check_buckets(boundaries, batch_sizes)
-
-    def length(example: Example) -> int:
-        return length_of(example, length_keys, length_axis)
-
-    return lambda stream: Bucketed(stream, length, boundaries, batch_sizes, strict_pad_on_len, length_axis)
+    length = functools.partial(length_of, keys=length_keys, axis=length_axis)
+    buckets = _Buckets(length, boundaries, batch_sizes, strict_pad_on_len, length_axis)
+    return lambda stream: Bucketed(stream, buckets)
 
 
 def bucket_by_length(
@@ -112,65 +103,67 @@ def bucket_by_length(
     strict_pad_on_len: bool = False,
 ) -> Iterator[Example]:
     """`BucketByLength` with your own measure of length, applied to a stream."""
-    _check_buckets(boundaries, batch_sizes)
-    return Bucketed(generator, length_fn, boundaries, batch_sizes, strict_pad_on_len, axis=0)
+    return Bucketed(generator, _Buckets(length_fn, boundaries, batch_sizes, strict_pad_on_len, axis=0))
 
 
-def _check_buckets(boundaries: Sequence[int], batch_sizes: Sequence[int]) -> None:
-    for size in batch_sizes:
-        require_counts("BucketByLength", **{"each batch size": size})
-    if list(boundaries) != sorted(boundaries) or len(batch_sizes) < max(len(boundaries), 1):
-        raise ConfigError(
-            "BucketByLength needs rising boundaries, a batch size for each and one more for longer examples, "
-            f"got boundaries {list(boundaries)} and batch sizes {list(batch_sizes)}."
-        )
+@dataclass(frozen=True)
+class _Buckets:
+    length: Callable[[Example], int]
+    boundaries: Sequence[int]
+    batch_sizes: Sequence[int]
+    strict: bool
+    axis: int
+
+    def __post_init__(self) -> None:
+        boundaries, batch_sizes = list(self.boundaries), list(self.batch_sizes)
+        for size in batch_sizes:
+            require_counts("BucketByLength", **{"each batch size": size})
+        if boundaries != sorted(boundaries) or len(batch_sizes) < max(len(boundaries), 1):
+            raise ConfigError(
+                "BucketByLength needs rising boundaries, a batch size for each and one more for longer "
+                f"examples, got boundaries {boundaries} and batch sizes {batch_sizes}."
+            )
+
+    def index_of(self, example: Example) -> int:
+        index = bisect.bisect_left(self.boundaries, length := self.length(example))
+        if index == len(self.batch_sizes):
+            raise DataError(
+                f"BucketByLength got an example of length {length}, over the last "
+                f"boundary ({self.boundaries[-1]}). Add a batch size for longer examples."
+            )
+        return index
+
+    def padded_length(self, index: int, longest: int) -> int:
+        boundary = self.boundaries[index] if index < len(self.boundaries) else 0
+        if self.strict or 2 * longest >= boundary:
+            return max(longest, boundary)
+        return 1 << max(longest - 1, 0).bit_length()
 
 
 class Bucketed(Stream):
-    def __init__(
-        self,
-        stream: Iterable[Example],
-        length: Callable[[Example], int],
-        boundaries: Sequence[int],
-        batch_sizes: Sequence[int],
-        strict: bool,
-        axis: int,
-    ) -> None:
+    def __init__(self, stream: Iterable[Example], settings: _Buckets) -> None:
         super().__init__(stream)
-        self._length, self._boundaries, self._batch_sizes = length, boundaries, batch_sizes
-        self._strict, self._axis = strict, axis
-        self._buckets: list[list[Example]] = [[] for _ in batch_sizes]
+        self._settings = settings
+        self._buckets: list[list[Example]] = [[] for _ in settings.batch_sizes]
 
     def __next__(self) -> Example:
         for example in self._upstreams[0]:
-            index = bisect.bisect_left(self._boundaries, self._length(example))
-            if index == len(self._buckets):
-                raise DataError(
-                    f"BucketByLength got an example of length {self._length(example)}, over the last "
-                    f"boundary ({self._boundaries[-1]}). Add a batch size for longer examples."
-                )
-            self._buckets[index].append(self._hold(example))
-            if len(self._buckets[index]) >= self._batch_sizes[index]:
-                return self._empty(index)
-        return next(self._empty(index) for index, bucket in enumerate(self._buckets) if bucket)
+            index = self._settings.index_of(example)
+            self._buckets[index].append(self._track(example))
+            if len(self._buckets[index]) >= self._settings.batch_sizes[index]:
+                return self._flush(index)
+        return next(self._flush(index) for index, bucket in enumerate(self._buckets) if bucket)
 
-    def _empty(self, index: int) -> Example:
+    def _flush(self, index: int) -> Example:
         examples, self._buckets[index] = self._buckets[index], []
-        boundary = self._boundaries[index] if index < len(self._boundaries) else 0
-
-        def padded_length(longest: int) -> int:
-            if self._strict or 2 * longest >= boundary:
-                return max(longest, boundary)
-            return 1 << max(longest - 1, 0).bit_length()
-
-        return collate(examples, padded_length, self._axis)
+        return collate(examples, functools.partial(self._settings.padded_length, index), self._settings.axis)
 
     def _save(self) -> State:
         return {"buckets": [list(bucket) for bucket in self._buckets]}
 
     def _restore(self, state: State) -> None:
         if len(state["buckets"]) != len(self._buckets):
-            raise other_pipeline(f"it has {len(state['buckets'])} buckets, not {len(self._buckets)}")
+            raise pipeline_mismatch(f"it has {len(state['buckets'])} buckets, not {len(self._buckets)}")
         self._buckets = [list(bucket) for bucket in state["buckets"]]
 
 

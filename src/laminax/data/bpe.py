@@ -61,7 +61,7 @@ def _merges(word_counts: Counter[str]) -> Iterator[Pair]:
     found_in: dict[Pair, set[str]] = defaultdict(set)
     changed: set[Pair] = set()
 
-    def tally(pair: Pair, word: str, sign: int) -> None:
+    def count_pair(pair: Pair, word: str, sign: int) -> None:
         counts[pair] += sign * word_counts[word]
         found_in[pair].add(word)
         changed.add(pair)
@@ -72,16 +72,16 @@ def _merges(word_counts: Counter[str]) -> Iterator[Pair]:
             if pieces[at] == left and pieces[at + 1] == right:
                 pieces[at : at + 2] = [joined]
                 if at:
-                    tally((pieces[at - 1], left), word, -1)
-                    tally((pieces[at - 1], joined), word, +1)
+                    count_pair((pieces[at - 1], left), word, -1)
+                    count_pair((pieces[at - 1], joined), word, +1)
                 if at + 1 < len(pieces):
-                    tally((right, pieces[at + 1]), word, -1)
-                    tally((joined, pieces[at + 1]), word, +1)
+                    count_pair((right, pieces[at + 1]), word, -1)
+                    count_pair((joined, pieces[at + 1]), word, +1)
             at += 1
 
     for word, pieces in words.items():
         for pair in itertools.pairwise(pieces):
-            tally(pair, word, +1)
+            count_pair(pair, word, +1)
     heap: list[tuple[int, Pair]] = []
     while True:
         for pair in changed:

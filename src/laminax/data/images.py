@@ -12,8 +12,7 @@ from laminax.config import configurable
 from laminax.data.batching import Batch
 from laminax.data.combinators import Serial
 from laminax.data.feeds import Inputs
-from laminax.data.sources import Examples
-from laminax.data.streams import Source
+from laminax.data.streams import Examples
 from laminax.data.text_files import open_bytes
 from laminax.data.transforms import Map
 from laminax.errors import ConfigError, DataError
@@ -54,13 +53,10 @@ def idx_inputs(
     if path is None:
         raise ConfigError("idx_inputs needs a folder of IDX files. Give it with --data, or idx_inputs.path.")
     train, evaluation = _splits(Path(path).expanduser(), held_out)
-
-    def batches(examples: Source) -> Source:
-        return Serial(examples, Batch(batch_size), Map(_as_model_inputs))
-
+    batching = [Batch(batch_size), Map(_as_model_inputs)]
     return Inputs(
-        batches(Examples(train, shuffle=True, repeat=True, seed=seed)),
-        batches(Examples(evaluation, shuffle=False, repeat=False, seed=seed)),
+        Serial(Examples(train, shuffle=True, repeat=True, seed=seed), batching),
+        Serial(Examples(evaluation, shuffle=False, repeat=False, seed=seed), batching),
     )
 
 
@@ -77,21 +73,21 @@ def _splits(folder: Path, held_out: float) -> tuple[Split, Split]:
     training = [files[prefix] for prefix in files if "train" in prefix]
     if len(files) == 2 and len(training) == 1:
         (other,) = set(files.values()) - set(training)
-        return _labelled(training[0]), _labelled(other)
+        return _read_labelled(training[0]), _read_labelled(other)
     if len(files) != 1:
         found = ", ".join(file.name for file in files.values()) or "none"
         raise DataError(
             f"{folder} must hold one set of images, or a training set and a test set, with names like "
             f"train-images-idx3-ubyte.gz. It has: {found}."
         )
-    images, labels = _labelled(*files.values())
+    images, labels = _read_labelled(*files.values())
     n_train = len(images) - round(len(images) * held_out)
     if not 0 < n_train < len(images):
         raise ConfigError(f"Holding out {held_out} of {len(images):,} images leaves one side with none.")
     return (images[:n_train], labels[:n_train]), (images[n_train:], labels[n_train:])
 
 
-def _labelled(images_file: Path) -> Split:
+def _read_labelled(images_file: Path) -> Split:
     name = re.sub(r"images(.)idx3-ubyte(\.gz)?$", r"labels\1idx1-ubyte", images_file.name)
     unzipped = images_file.with_name(name)
     labels_file = unzipped if unzipped.is_file() else images_file.with_name(f"{name}.gz")

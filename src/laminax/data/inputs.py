@@ -1,8 +1,7 @@
 """The stream stages and `Inputs`, under the module name that Trax programs import."""
 
 from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_by_length
-from laminax.data.buffers import Prefetch, Shuffle, shuffle
-from laminax.data.combinators import Parallel, Serial
+from laminax.data.combinators import Parallel, Prefetch, Serial, Shuffle, shuffle
 from laminax.data.feeds import Inputs, batcher, make_inputs
 from laminax.data.transforms import (
     AddLossWeights,

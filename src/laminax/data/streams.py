@@ -1,15 +1,20 @@
-"""Iterators that can say where they are, and go back there.
+"""Examples, and iterators over them whose position can be saved and restored.
+
+An example is a tuple or dict of parts, or one bare array.
 
 A state is nested dicts, lists, tuples, JSON scalars and NumPy arrays, and is never changed once taken.
 It is None when the position cannot be stored, as behind a plain generator. Checkpoints hold these states, so
 the names of the `Stream` classes and the keys that they save are part of the stored format.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
+from laminax.arguments import require_counts
+from laminax.config import configurable
 from laminax.errors import DataError
 
 Example = Any
@@ -30,7 +35,7 @@ def state_of(stream: Iterable[Example]) -> Any:
 
 def restore(stream: Iterable[Example], state: Any) -> None:
     if not hasattr(stream, "set_state"):
-        raise other_pipeline(f"this one holds a {type(stream).__name__}, which has no set_state")
+        raise pipeline_mismatch(f"this one holds a {type(stream).__name__}, which has no set_state")
     stream.set_state(state)
 
 
@@ -39,9 +44,7 @@ class Stream(Iterator[Example]):
 
     def __init__(self, *upstreams: Iterable[Example]) -> None:
         if any(upstream is None for upstream in upstreams):
-            raise DataError(
-                "A data stage got no stream. Put a source, such as Examples, first in the Serial."
-            )
+            raise DataError("A data stage got no stream. Start the Serial with a source, such as Examples.")
         self._upstreams: list[Any] = [iter(upstream) for upstream in upstreams]
         self._storable = True
 
@@ -56,7 +59,7 @@ class Stream(Iterator[Example]):
         """Goes to a position that this pipeline, or a fresh copy of it, gave."""
         saved = state.get("stage") if isinstance(state, dict) else None
         if saved != type(self).__name__ or len(state["upstreams"]) != len(self._upstreams):
-            raise other_pipeline(f"it has the stage {saved} where this one has {type(self).__name__}")
+            raise pipeline_mismatch(f"it has the stage {saved} where this one has {type(self).__name__}")
         for upstream, upstream_state in zip(self._upstreams, state["upstreams"], strict=True):
             restore(upstream, upstream_state)
         self._restore(state)
@@ -73,13 +76,13 @@ class Stream(Iterator[Example]):
     def _restore(self, state: State) -> None:
         pass
 
-    def _hold(self, example: Example) -> Example:
-        """Marks an example that will be part of the state."""
+    def _track(self, example: Example) -> Example:
+        """Returns an example that will be part of the state, and notes whether a checkpoint can store it."""
         self._storable = self._storable and _is_storable(example)
         return example
 
 
-def other_pipeline(difference: str) -> DataError:
+def pipeline_mismatch(difference: str) -> DataError:
     return DataError(f"The saved data position belongs to another pipeline: {difference}.")
 
 
@@ -149,3 +152,84 @@ def numbered(stream: Iterable[Example]) -> Stream:
 class Zipped(Stream):
     def __next__(self) -> tuple[Example, ...]:
         return tuple([next(upstream) for upstream in self._upstreams])
+
+
+@configurable
+def Examples(sequence: Any, *, shuffle: bool = False, repeat: bool = False, seed: int = 0) -> Source:
+    """Streams a list of examples, or the rows of an array, or of a tuple or dict of arrays.
+
+    `shuffle` draws a new order for each epoch, and `repeat` goes on without end. The state is one number.
+
+    >>> features, labels = np.zeros((3, 2)), np.array([7, 8, 9])
+    >>> next(Examples((features, labels))())
+    (array([0., 0.]), np.int64(7))
+    """
+    require_counts("Examples", seed=seed, least=0)
+    if isinstance(sequence, str) or not hasattr(sequence, "__getitem__"):
+        raise DataError(f"Examples needs a list of examples or arrays, got a {type(sequence).__name__}.")
+    has_arrays = isinstance(sequence, tuple) and sequence and all(getattr(it, "ndim", 0) for it in sequence)
+    if has_arrays or isinstance(sequence, Mapping):
+        size, row = rows_of(sequence, "Examples")
+    else:
+        size, row = len(sequence), sequence.__getitem__
+    if repeat and not size:
+        raise DataError("Examples has no examples to repeat.")
+
+    def source(stream: Any = None) -> Stream:
+        @functools.lru_cache(maxsize=1)
+        def order(epoch: int) -> np.ndarray:
+            return np.random.default_rng([seed, epoch]).permutation(size)
+
+        def example_at(position: int) -> Example:
+            epoch, index = divmod(position, size)
+            return row(int(order(epoch)[index]) if shuffle else index)
+
+        return Indexed(example_at, None if repeat else size)
+
+    return source
+
+
+def rows_of(columns: Any, owner: str) -> tuple[int, Callable[[int], Example]]:
+    """The number of rows in a tuple or dict of columns, and a function that gives the row at an index."""
+    if isinstance(columns, Mapping):
+        size, row = rows_of(tuple(columns.values()), owner)
+        return size, lambda index: dict(zip(columns, row(index), strict=True))
+    sizes = [len(column) for column in columns]
+    if len(set(sizes)) != 1:
+        raise DataError(f"{owner} needs arrays with the same number of rows, got {sizes}.")
+    columns = [np.asarray(column) if hasattr(column, "shape") else column for column in columns]
+    return sizes[0], lambda index: tuple(column[index] for column in columns)
+
+
+def part_of(example: Example, key: Any) -> Any:
+    try:
+        return example[key]
+    except (IndexError, KeyError, TypeError):
+        keys = list(example if isinstance(example, Mapping) else range(len(example)))
+        raise DataError(f"An example has no part {key!r}. Its parts are {keys}.") from None
+
+
+def length_of(example: Example, keys: Sequence[Any] | None, axis: int) -> int:
+    """The longest of an example's parts at `keys`: by default its first two, or all of a dict's."""
+    if isinstance(example, Mapping | tuple | list):
+        if keys is None:
+            keys = list(example) if isinstance(example, Mapping) else range(min(len(example), 2))
+        shapes = [np.shape(part_of(example, key)) for key in keys]
+    else:
+        shapes = [np.shape(example)]
+    if lengths := [shape[axis] for shape in shapes if -len(shape) <= axis < len(shape)]:
+        return max(lengths)
+    raise DataError(f"An example has no length on axis {axis}: the parts measured have shapes {shapes}.")
+
+
+def change_parts(example: Example, settings: Any, change: Callable[[Any, Any], Any]) -> Example:
+    """Applies `change(part, settings[key])` at each key. A bare array is part 0, or takes a bare setting."""
+    if not isinstance(example, Mapping | tuple | list):
+        by_key = settings if isinstance(settings, Mapping) else {0: settings}
+        return change_parts((example,), by_key, change)[0]
+    if not isinstance(settings, Mapping):
+        raise DataError(f"An example has several parts, so say which to change: {{0: {settings!r}}}.")
+    changed: Any = dict(example) if isinstance(example, Mapping) else list(example)
+    for key, setting in settings.items():
+        changed[key] = change(part_of(example, key), setting)
+    return changed if isinstance(example, Mapping) else tuple(changed)

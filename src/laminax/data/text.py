@@ -1,4 +1,4 @@
-"""Language-model batches from one text file, which is mapped and never read into memory."""
+"""Language-model batches from one text file, which is never held in memory."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from laminax.data.feeds import Inputs
 from laminax.data.streams import Indexed
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
+from laminax.files import failing_as
 
 _CHUNK_CHARACTERS = 1 << 18
 # Tokenizers split before a lone space or line end, so cutting there changes no token.
@@ -46,7 +47,7 @@ def text_inputs(
     """
     require_counts("text_inputs", context=context, batch_size=batch_size)
     require_counts("text_inputs", seed=seed, least=0)
-    tokens = _read_tokens(None if path is None else os.path.expanduser(path), tokenizer, encoding)
+    tokens = _read_tokens(_chunks(path, encoding), tokenizer)
     split = len(tokens) - len(tokens) // 10
     train, held_out = (tokens, tokens) if evaluate_whole else (tokens[:split], tokens[split:])
     if len(train) < context or not len(held_out):
@@ -75,15 +76,21 @@ def text_inputs(
     )
 
 
-def _read_tokens(path: PathLike | None, tokenizer: Any, encoding: str | None) -> np.ndarray:
-    if tokenizer is not None:
-        ids = (
-            tokenizer.encode(text, add_special_tokens=False) for text in _whole_words(_chunks(path, encoding))
-        )
-        return _spool((np.array(chunk, np.int32).tobytes() for chunk in ids), np.int32)
-    if path is not None and _is_clean(path, encoding):
-        return np.asarray(np.memmap(path, np.uint8, "r"))
-    return _spool((text.encode() for text in _chunks(path, encoding)), np.uint8)
+def _read_tokens(chunks: Iterable[str], tokenizer: Any) -> np.ndarray:
+    """Maps a private copy, since reading a map of the user's file kills the process once the file shrinks."""
+    dtype = np.uint8 if tokenizer is None else np.int32
+    problem = f"Cannot copy the text to {tempfile.gettempdir()}"
+    with (
+        failing_as(DataError, problem, "Set TMPDIR to a folder with more room.", OSError),
+        tempfile.TemporaryFile() as file,
+    ):
+        if tokenizer is None:
+            file.writelines(map(str.encode, chunks))
+        else:
+            for text in _split_between_words(chunks):
+                file.write(np.array(tokenizer.encode(text, add_special_tokens=False), dtype).tobytes())
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r")) if file.tell() else np.zeros(0, dtype)
 
 
 def _chunks(path: PathLike | None, encoding: str | None) -> Iterator[str]:
@@ -92,21 +99,12 @@ def _chunks(path: PathLike | None, encoding: str | None) -> Iterator[str]:
 
         yield from topics.values()
         return
-    with open_text(path, encoding=encoding) as file:
+    with open_text(os.path.expanduser(path), encoding=encoding) as file:
         while text := file.read(_CHUNK_CHARACTERS):
             yield text
 
 
-def _is_clean(path: PathLike, encoding: str | None) -> bool:
-    """Whether the bytes on disk are already the text's. A pipe can be read only once, so it never is."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK) and os.path.getsize(path)):
-        return False
-    with open(path, "rb") as file:
-        starts_alike = all(file.read(len(data)) == data for data in map(str.encode, _chunks(path, encoding)))
-        return starts_alike and not file.read(1)
-
-
-def _whole_words(chunks: Iterable[str]) -> Iterator[str]:
+def _split_between_words(chunks: Iterable[str]) -> Iterator[str]:
     """The same text, cut between words wherever a chunk has a gap."""
     rest = ""
     for chunk in chunks:
@@ -116,18 +114,3 @@ def _whole_words(chunks: Iterable[str]) -> Iterator[str]:
         yield text[:cut]
         rest = text[cut:]
     yield rest
-
-
-def _spool(chunks: Iterable[bytes], dtype: type[np.generic]) -> np.ndarray:
-    """Maps the chunks from a file with no name, which goes when the array or the process does."""
-    try:
-        with tempfile.TemporaryFile() as file:
-            for chunk in chunks:
-                file.write(chunk)
-            file.flush()
-            return np.asarray(np.memmap(file, dtype, "r")) if file.tell() else np.zeros(0, dtype)
-    except OSError as error:
-        raise DataError(
-            f"Cannot write the decoded text to {tempfile.gettempdir()}: {error.strerror}. "
-            "Set TMPDIR to a folder with more room."
-        ) from None

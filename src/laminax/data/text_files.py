@@ -48,10 +48,10 @@ _UTF8 = re.compile(
 def open_bytes(name: str, *, capped: bool = False) -> Iterator[Iterator[bytes]]:
     """The file's bytes in chunks, with gzip undone. `capped` limits how far it may expand."""
     with ExitStack() as stack:
-        if not os.path.exists(name) or os.path.isdir(name):
-            raise DataError(
-                f"{name} {'is a folder, not a file' if os.path.isdir(name) else 'does not exist'}."
-            )
+        if os.path.isdir(name):
+            raise DataError(f"{name} is a folder, not a file.")
+        if not os.path.exists(name):
+            raise DataError(f"{name} does not exist.")
         with failing_as(DataError, f"{name} cannot be read", caught=OSError):
             file = stack.enter_context(open(name, "rb"))
             compressed = file.peek(2).startswith(b"\x1f\x8b")
@@ -60,17 +60,16 @@ def open_bytes(name: str, *, capped: bool = False) -> Iterator[Iterator[bytes]]:
 
 
 def _chunks(file: io.BufferedIOBase, name: str, limit: float) -> Iterator[bytes]:
-    try:
+    damaged: Any = (EOFError, zlib.error, gzip.BadGzipFile)
+    with (
+        failing_as(DataError, f"{name} cannot be read", caught=OSError),
+        failing_as(DataError, f"{name} is a damaged gzip file", "Copy or download it again.", damaged),
+    ):
         while chunk := file.read(_CHUNK_BYTES):
             if (limit := limit - len(chunk)) < 0:
-                raise DataError(
-                    f"{name} unpacks to over {MAX_EXPANSION} times its size. If it is sound, unpack it first."
-                )
+                problem = f"unpacks to over {MAX_EXPANSION} times its size"
+                raise DataError(f"{name} {problem}. If it is sound, unpack it first.")
             yield chunk
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"{name} is a damaged gzip file ({error}). Copy or download it again.") from None
-    except OSError as error:
-        raise DataError(f"{name} cannot be read: {error.strerror}.") from None
 
 
 @contextmanager
@@ -89,9 +88,7 @@ def open_text(path: PathLike, *, encoding: str | None = None, capped: bool = Fal
     ['café\n', 'thé\n']
     """
     name = os.fspath(path)
-    with failing_as(
-        ConfigError, f"Cannot read {name}", "Give --encoding a name such as cp1250.", LookupError
-    ):
+    with failing_as(ConfigError, f"Cannot read {name}", "Give --encoding a name such as cp1250."):
         "".encode(encoding or "utf-8")
     with open_bytes(name, capped=capped) as chunks:
         head = next(chunks, b"")

@@ -10,8 +10,7 @@ from typing import Any
 
 from laminax.arguments import PathLike
 from laminax.config import configurable
-from laminax.data.parts import part_of
-from laminax.data.streams import Example, Mapped, Source, State, Stream
+from laminax.data.streams import Example, Mapped, Source, State, Stream, part_of
 from laminax.errors import ConfigError, DataError
 from laminax.extras import import_extra
 from laminax.files import failing_as

@@ -70,10 +70,9 @@ def parallel_text_inputs(
     train = _encode(pairs, tokenizer, max_length, "training")
     held_out = _encode(eval_pairs, tokenizer, max_length, "evaluation")
     widths = _choose_widths(_lengths(train + held_out), batch_size)
-    train_batches, eval_batches = _Batches(train, widths, batch_size), _Batches(held_out, widths, batch_size)
     inputs = ParallelTextInputs(
-        lambda n_devices: train_batches.epochs(seed),
-        lambda n_devices: eval_batches.once(),
+        lambda n_devices: _batches(train, widths, batch_size, seed),
+        lambda n_devices: _batches(held_out, widths, batch_size, None),
         tokenizer=tokenizer,
     )
     inputs.eval_pairs = eval_pairs
@@ -93,11 +92,9 @@ def _read_pairs(paths: Paths | None, argument: str, encoding: str | None) -> lis
             "Each line of one must translate the same line of the other."
         )
     rows = list(zip(sources[:size], targets[:size], strict=True))
-    if lopsided := [line for line, pair in enumerate(rows, 1) if any(pair) and not all(pair)]:
-        message = (
-            "%s and %s: %d lines are empty in one file only, first line %d. Check that they are aligned."
-        )
-        logger.warning(message, *paths, len(lopsided), lopsided[0])
+    if one_sided := [line for line, pair in enumerate(rows, 1) if any(pair) and not all(pair)]:
+        problem = "%s and %s: %d lines are empty in one file only, first line %d."
+        logger.warning(f"{problem} Check that they are aligned.", *paths, len(one_sided), one_sided[0])
     if pairs := [pair for pair in rows if any(pair)]:
         return pairs
     raise DataError(f"{paths[0]} and {paths[1]} hold no text.")
@@ -111,9 +108,7 @@ def _read_lines(path: PathLike, encoding: str | None) -> list[str]:
 def _hold_out(pairs: list[TextPair]) -> tuple[list[TextPair], list[TextPair]]:
     """Evenly spaced pairs, whatever the seed, so that runs can be compared."""
     if len(pairs) < 2:
-        raise DataError(
-            "There is only 1 pair of lines, so none can be held out. Add more, or give eval_path."
-        )
+        raise DataError("There is only 1 pair of lines, too few to hold out. Add more, or give eval_path.")
     every = max(min(len(pairs), 20), -(-len(pairs) // _MAX_HELD_OUT))
     return [pair for line, pair in enumerate(pairs, 1) if line % every], pairs[every - 1 :: every]
 
@@ -165,41 +160,28 @@ def _choose_widths(lengths: np.ndarray, batch_size: int) -> list[int]:
     return cheapest(candidates[-1], _MAX_SHAPES)[1]
 
 
-class _Batches:
-    """Pairs grouped by the narrowest of `widths` that holds them."""
+def _batches(pairs: list[IdPair], widths: list[int], batch_size: int, seed: int | None) -> Stream:
+    """Groups pairs by the narrowest width that holds them: one pass or, with a `seed`, shuffled epochs."""
+    group = np.searchsorted(widths, _lengths(pairs))
 
-    def __init__(self, pairs: list[IdPair], widths: list[int], batch_size: int) -> None:
-        self._pairs, self._batch_size = pairs, batch_size
-        group = np.searchsorted(widths, _lengths(pairs))
-        self._groups = {width: np.flatnonzero(group == index) for index, width in enumerate(widths)}
+    @functools.lru_cache(maxsize=1)
+    def plan(epoch: int) -> list[tuple[int, np.ndarray]]:
+        order: Any = np.arange if seed is None else np.random.default_rng([seed, epoch]).permutation
+        batches = []
+        for index in np.unique(group):
+            rows = np.flatnonzero(group == index)
+            # Rows are shared out evenly, since a last batch of one or two would give a noisy step.
+            parts = np.array_split(rows[order(len(rows))], -(-len(rows) // batch_size))
+            batches += [(widths[index], part) for part in parts]
+        return [batches[index] for index in order(len(batches))]
 
-    def once(self) -> Stream:
-        plan = self._plan(self._groups)
-        return Indexed(lambda index: self._batch(*plan[index]), len(plan))
-
-    def epochs(self, seed: int) -> Stream:
-        @functools.lru_cache(maxsize=1)
-        def plan(epoch: int) -> list[tuple[int, np.ndarray]]:
-            rng = np.random.default_rng([seed, epoch])
-            batches = self._plan({width: rng.permutation(rows) for width, rows in self._groups.items()})
-            return [batches[index] for index in rng.permutation(len(batches))]
-
-        n_batches = len(plan(0))
-        return Indexed(lambda index: self._batch(*plan(index // n_batches)[index % n_batches]))
-
-    def _plan(self, groups: dict[int, np.ndarray]) -> list[tuple[int, np.ndarray]]:
-        # Rows are shared out evenly, since a last batch of one or two would give a noisy step.
-        return [
-            (width, part)
-            for width, rows in groups.items()
-            if len(rows)
-            for part in np.array_split(rows, -(-len(rows) // self._batch_size))
-        ]
-
-    def _batch(self, width: int, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        sources, targets = np.zeros((2, self._batch_size, width), np.int32)
+    def batch_at(position: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        width, rows = plan(position // n_batches)[position % n_batches]
+        sources, targets = np.zeros((2, batch_size, width), np.int32)
         sources[:, 0] = END_ID  # A filler row needs one token to attend to.
-        for index, row in enumerate(rows):
-            source, target = self._pairs[row]
+        for index, (source, target) in enumerate(pairs[row] for row in rows):
             sources[index, : len(source)], targets[index, : len(target)] = source, target
         return sources, targets, (targets != PAD_ID).astype(np.float32)
+
+    n_batches = len(plan(0))
+    return Indexed(batch_at, n_batches if seed is None else None)

@@ -1,7 +1,11 @@
 """Tokenizing streams with the vocabulary files that Trax programs use."""
 
 import functools
+import itertools
 import json
+import re
+import sys
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +14,7 @@ import numpy as np
 
 from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
-from laminax.data.parts import change_parts
-from laminax.data.streams import Example, Stage
-from laminax.data.subwords import SubwordTokenizer
+from laminax.data.streams import Example, Stage, change_parts
 from laminax.data.text_files import open_text
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id, encoding_with
 from laminax.data.transforms import Map
@@ -22,6 +24,8 @@ from laminax.files import failing_as
 
 _MAX_PIECES = 1 << 22
 _VOCAB_TYPES = ("char", "bert", "bert-lowercase", "sentencepiece", "subword")
+_ESCAPES = {"\\": "\\\\", "_": "\\u"}
+_ESCAPED = re.compile(r"\\(u|\\|\d+;)")
 
 OptionalPath = PathLike | None
 
@@ -147,13 +151,11 @@ def _load(vocab_type: str, path: Path, version: tuple[int, int]) -> Any:
         text = file.read()
     if text.count("\n") > _MAX_PIECES:
         raise DataError(f"{path} has over {_MAX_PIECES:,} lines, so it is not a vocabulary.")
-    lines = [line.strip(" \t") for line in text.split("\n")]
-    while lines and not lines[-1]:
-        lines.pop()
-    if not lines:
+    lines = [line.strip(" \t") for line in text.rstrip(" \t\n").split("\n")]
+    if not any(lines):
         raise DataError(f"The vocabulary file {path} is empty.")
     if vocab_type == "subword":
-        return SubwordTokenizer(lines, str(path))
+        return _Subwords(lines, str(path))
     return _WordPieces(lines, str(path), lowercase=vocab_type == "bert-lowercase")
 
 
@@ -197,3 +199,62 @@ class _SentencePieces:
     def decode(self, ids: list[int]) -> str:
         with failing_as(DataError, f"{self._name} cannot decode the ids"):
             return self._processor.decode(ids)
+
+
+class _Subwords:
+    r"""Tensor2Tensor's subword vocabularies: one quoted piece a line.
+
+    A text is cut wherever letters and digits meet anything else, and a lone space between words is implied.
+    Each word ends in `_`. Within one, `_` is spelt `\u`, `\` is `\\`, and an unknown character is `\CODE;`.
+    """
+
+    def __init__(self, lines: list[str], name: str) -> None:
+        self._name, self._pieces = name, []
+        for number, line in enumerate(lines, 1):
+            if len(line) < 2 or line[0] != line[-1] or line[0] not in "'\"":
+                raise DataError(
+                    f"{name}, line {number}: a subword vocabulary has one quoted piece a line, got "
+                    f"{line[:40]!r}. Check vocab_type."
+                )
+            self._pieces.append(line[1:-1])
+        self._ids = {piece: id_ for id_, piece in enumerate(self._pieces)}
+        self._sizes = sorted(set(map(len, self._pieces)) - {0}, reverse=True)
+        self._alphabet = set("".join(self._pieces)) - {"\n"}
+        self.vocab_size = len(self._pieces)
+
+    def encode(self, text: str) -> list[int]:
+        words = ["".join(run) for _, run in itertools.groupby(text, _is_alphanumeric)]
+        kept = [word for at, word in enumerate(words) if word != " " or at in (0, len(words) - 1)]
+        return [id_ for word in kept for id_ in self._longest_first("".join(map(self._escape, word)) + "_")]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = ""
+        for word in filter(None, "".join(self._pieces[id_] for id_ in ids).split("_")):
+            word = _ESCAPED.sub(_unescape, word)
+            text += " " + word if text and _is_alphanumeric(text[-1]) and _is_alphanumeric(word[0]) else word
+        return text
+
+    def _escape(self, character: str) -> str:
+        return _ESCAPES.get(character, character if character in self._alphabet else f"\\{ord(character)};")
+
+    def _longest_first(self, word: str) -> Iterator[int]:
+        start = 0
+        while start < len(word):
+            pieces = (word[start : start + size] for size in self._sizes if start + size <= len(word))
+            piece = next((piece for piece in pieces if piece in self._ids), None)
+            if piece is None:
+                raise DataError(f"{self._name} has no piece for {word[start]!r}, which {word[:40]!r} needs.")
+            yield self._ids[piece]
+            start += len(piece)
+
+
+def _is_alphanumeric(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LN"
+
+
+def _unescape(match: re.Match[str]) -> str:
+    if not match[1].endswith(";"):
+        return "_" if match[1] == "u" else "\\"
+    code = int(match[1][:-1]) if len(match[1]) < 20 else -1
+    is_character = 0 <= code <= sys.maxunicode and not 0xD800 <= code <= 0xDFFF
+    return chr(code) if is_character else "\N{REPLACEMENT CHARACTER}"

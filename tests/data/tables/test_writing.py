@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from laminax.data.tables import open_table, sheets, write_table
+from laminax.data.tables import open_table, write_table, writing
 from laminax.errors import DataError
 
 PIECES = ["a", "é", " ", ",", ";", "|", "\t", "\n", '"', "'", "=", "-", "@", "1", "NA", "😀", "\\", "#"]
@@ -83,7 +83,7 @@ def test_a_workbook_keeps_texts_as_texts_and_numbers_as_numbers(tmp_path, read):
     ],
 )
 def test_what_excel_cannot_hold_is_refused_and_leaves_nothing(save, tmp_path, monkeypatch, texts, message):
-    monkeypatch.setattr(sheets, "MAX_SHEET_ROWS", 3)
+    monkeypatch.setattr(writing, "MAX_SHEET_ROWS", 3)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     target = save("a.xlsx", "older")
     with pytest.raises(DataError, match=message), write_table(target, ["text"]) as writer:

@@ -8,23 +8,29 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal
 
-from laminax.data.tables.formulas import unguard
-from laminax.data.tables.grids import MAX_TITLE_ROWS, Record, find_header, table_from_grid, take_sample
 from laminax.data.tables.rows import (
     MAX_COLUMNS,
     MAX_ROW_CHARS,
+    MAX_TITLE_ROWS,
+    Record,
     Table,
     TextFile,
     Wanted,
     check_row_size,
     column_key,
     error_at,
+    find_header,
+    table_from_grid,
+    take_sample,
 )
 
 _SEPARATORS = ",\t;|"
 _ONE_COLUMN = "\ud800"  # A separator that decoded text cannot hold.
 _SEP_LINE = re.compile(r'"?sep=([^\w"\n])"?[,;\t]*\n?', re.IGNORECASE)
 _ENOUGH_VOTES = 100
+# Apostrophes that were there already get one more, or reading back could not tell theirs from ours.
+_FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@-])")
+_NEGATIVE_NUMBER = re.compile(r"-(?:[0-9]+(?:[.,][0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _QUOTING_RULE = 'A cell that starts with " must end with ", and each " inside it must be doubled.'
 
 
@@ -39,11 +45,10 @@ def read_delimited(file: TextFile, wanted: Wanted, usual_separator: str) -> Tabl
         separator = _ONE_COLUMN
     if is_tsv:
         quoted = header.startswith('"') or _quotes_are_syntax(file, separator, header_line, len(names))
-        records = _Splitter(file, separator).records(quoted=quoted)
-    else:
-        padded = header.count(separator) == header.count(separator + " ") > 0
-        rows = _Splitter(file, separator).records(padded=padded)
-        records = (Record(line, list(map(unguard, cells))) for line, cells in rows)
+        return table_from_grid(file.path, _Splitter(file, separator).records(quoted=quoted), wanted)
+    padded = header.count(separator) == header.count(separator + " ") > 0
+    rows = _Splitter(file, separator).records(padded=padded)
+    records = (Record(line, list(map(_unescape_formula, cells))) for line, cells in rows)
     return table_from_grid(file.path, records, wanted)
 
 
@@ -56,6 +61,15 @@ def looks_like_table(file: TextFile, wanted: Wanted) -> bool:
     if n_found and (position == 0 or n_regular > 0.5 * len(sample)):
         return True
     return separator == "\t" and n_regular > 0.9 * len(sample) and len(sample) > 1
+
+
+def escape_formula(cell: str) -> str:
+    """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
+    return "'" + cell if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
+
+
+def _unescape_formula(cell: str) -> str:
+    return cell[1:] if cell.startswith("'") and escape_formula(cell[1:]) == cell else cell
 
 
 def _find_separator(file: TextFile, wanted: Wanted, usual: str) -> str:
@@ -87,18 +101,18 @@ def _quotes_are_syntax(file: TextFile, separator: str, header_line: int, width: 
     A sniffer sees only the file's start, and takes a text that is one whole quotation for a quoted cell.
     """
     votes: Counter[str | None] = Counter()
-    doubtful_line = 0
+    ambiguous_line = 0
     splitter = _Splitter(file, separator)
     for line, cells in splitter.split():
         if line >= header_line and any('"' in text for text in splitter.lines):
             vote = _vote(splitter.lines, cells, separator, width)
             votes[vote] += 1
-            doubtful_line = doubtful_line or line * (vote == "either")
+            ambiguous_line = ambiguous_line or line * (vote == "either")
             if votes["quoted"] + votes["bare"] == _ENOUGH_VOTES:
                 break
-    if doubtful_line and not votes["quoted"] + votes["bare"]:
+    if ambiguous_line and not votes["quoted"] + votes["bare"]:
         problem = "a quote opens here and closes on a later line, which may be one row or several."
-        raise error_at(file.path, doubtful_line, f"{problem} Save the table as CSV or JSON Lines.")
+        raise error_at(file.path, ambiguous_line, f"{problem} Save the table as CSV or JSON Lines.")
     return votes["quoted"] >= votes["bare"]
 
 

@@ -1,5 +1,7 @@
-"""Turns a column of labels, or the tags of sentences, into training targets."""
+"""Turns a column of labels, or the tags of sentences, into training targets: classes or numbers."""
 
+import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -9,7 +11,6 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from laminax.data.tables.conll import Sentence
-from laminax.data.tables.numerals import read_numbers, readings
 from laminax.data.tables.rows import Row, error_at, listed, shown
 from laminax.errors import ConfigError, DataError, did_you_mean
 
@@ -19,6 +20,13 @@ _FEW_CLASSES = 20
 _MISSING = re.compile(r"nan|-?inf(inity)?|n/?a|null|none|[-?]", re.IGNORECASE)
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(DIV/0|VALUE|REF|NUM|NULL|SPILL)!)")
 _FORCE_CLASSES = "Mend it or, if the labels are classes, pass --task classification."
+
+# A number under each decimal mark. The other mark, a space or an apostrophe may group its thousands.
+_NUMBER = r"[+-]?(?:(?:[0-9]+|[1-9][0-9]{0,2}(?:[G '][0-9]{3})+)(?:[D][0-9]*)?|[D][0-9]+)(?:[eE][+-]?[0-9]+)?"
+_NUMBERS = {
+    mark: re.compile(_NUMBER.replace("D", mark).replace("G", other))
+    for mark, other in [(".", ","), (",", ".")]
+}
 
 
 @dataclass(frozen=True)
@@ -53,13 +61,13 @@ def read_labels(
     if not rows:
         raise DataError(f'There are no rows, so "{column}" has no labels.')
     labels = [_Label(row.text(column).strip(), row.path, row.line) for row in rows]
-    if absent := [label for label in labels if is_no_label(label.text)]:
+    if absent := [label for label in labels if is_missing_label(label.text)]:
         (text, path, line), *others = absent
         problem = f'"{column}" is {text or "empty"}. Give the row a label, or delete it.'
         more = f" Other lines with no label: {listed(str(it.line) for it in others)}." if others else ""
         raise error_at(path, line, problem + more)
     if (task or ("classification" if names else _choose_task(labels))) == "regression":
-        return Labels("regression", (), _as_float32(read_numbers(rows, column, _FORCE_CLASSES), labels))
+        return Labels("regression", (), _read_numbers(labels, rows, column))
     if not names and len(names := _class_names(labels)) == 1:
         problem = f'Every "{column}" in {rows[0].path} is "{shown(names[0])}".'
         raise DataError(f"{problem} Training needs at least two labels.")
@@ -81,9 +89,7 @@ def read_tags(
     for sentence in sentences:
         if sentence.tags is None:
             raise error_at(sentence.path, sentence.lines[0], "the words have no tags. Put one after each.")
-        labels += [
-            _Label(tag, sentence.path, n) for tag, n in zip(sentence.tags, sentence.lines, strict=True)
-        ]
+        labels += map(_Label, sentence.tags, itertools.repeat(sentence.path), sentence.lines)
         ends.append(len(labels))
     if not labels:
         raise DataError("There are no sentences, so there are no tags.")
@@ -91,7 +97,7 @@ def read_tags(
     return tuple(names), np.split(_indices(labels, names), ends[:-1])
 
 
-def is_no_label(text: str) -> bool:
+def is_missing_label(text: str) -> bool:
     return not text or bool(_SPREADSHEET_ERROR.fullmatch(text))
 
 
@@ -99,7 +105,9 @@ def _choose_task(labels: Sequence[_Label]) -> Task:
     """Fractions, or many whole numbers that are not simply numbered classes, mean regression."""
     texts = {label.text for label in labels}
     # A leading zero marks a code, such as 007.
-    found = {text: options for text in texts if not re.match("0[0-9]", text) and (options := readings(text))}
+    found = {
+        text: options for text in texts if not re.match("0[0-9]", text) and (options := parse_number(text))
+    }
     missing = set(filter(_MISSING.fullmatch, texts))
     n_numbers = sum(label.text in found for label in labels)
     if 2 * n_numbers <= sum(label.text not in missing for label in labels):
@@ -118,22 +126,15 @@ def _choose_task(labels: Sequence[_Label]) -> Task:
     return "classification"
 
 
-def _as_float32(numbers: list[float], labels: Sequence[_Label]) -> np.ndarray:
-    for index in np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max):
-        text, path, line = labels[int(index)]
-        raise error_at(path, line, f"{shown(text)} is too large for float32. Scale the labels down.")
-    return np.array(numbers, np.float32)
-
-
-def _identity(text: str) -> str:
-    """Equal for spellings that no reader could tell apart, and for 1 and 1.0."""
+def _normalized(text: str) -> str:
+    """A key that ignores spacing and Unicode spelling, and the difference between 1 and 1.0."""
     text = " ".join(unicodedata.normalize("NFC", text).split())
     return whole[1] if (whole := re.fullmatch(r"(-?[0-9]+)(?:\.0+|,00?)", text)) else text
 
 
-def _likeness(text: str) -> str:
-    """Equal for spellings that may or may not be meant as one label."""
-    return unicodedata.normalize("NFKC", _identity(text)).casefold().removesuffix(".")
+def _case_folded(text: str) -> str:
+    """A key that also ignores case and a final period, to find labels that may be typing errors."""
+    return unicodedata.normalize("NFKC", _normalized(text)).casefold().removesuffix(".")
 
 
 def _first_uses(labels: Sequence[_Label]) -> Iterable[_Label]:
@@ -147,17 +148,17 @@ def _class_names(labels: Sequence[_Label]) -> list[str]:
     """Each class in its first spelling, sorted: numbers by value, then words."""
     alike: dict[str, dict[str, _Label]] = {}
     for label in _first_uses(labels):
-        alike.setdefault(_likeness(label.text), {}).setdefault(_identity(label.text), label)
+        alike.setdefault(_case_folded(label.text), {}).setdefault(_normalized(label.text), label)
     groups = [list(spellings.values()) for spellings in alike.values()]
     if mixed := [group for group in groups if len(group) > 1]:
-        raise _spelt_differently(mixed)
+        raise _spelling_error(mixed)
     return sorted(
         (label.text for [label] in groups),
-        key=lambda name: (min(readings(name).values(), default=np.inf), name),
+        key=lambda name: (min(parse_number(name).values(), default=np.inf), name),
     )
 
 
-def _spelt_differently(groups: Sequence[Sequence[_Label]]) -> DataError:
+def _spelling_error(groups: Sequence[Sequence[_Label]]) -> DataError:
     is_case = all(len({label.text.casefold() for label in group}) == 1 for group in groups)
     (first, second, *others), *other_groups = groups
     if not others and not other_groups:
@@ -166,25 +167,60 @@ def _spelt_differently(groups: Sequence[Sequence[_Label]]) -> DataError:
         advice = "Spell them alike, or rename one."
         return error_at(second.path, second.line, f"{problem} on line {first.line}. {advice}")
     how = "case" if is_case else "how they are typed"
-    lines = [f"{first.path} has labels that differ only in {how}. Spell each group alike, or rename them:"]
-    return DataError("\n  ".join([*lines, *map(_with_lines, groups)]))
-
-
-def _with_lines(labels: Iterable[_Label]) -> str:
-    return ", ".join(f'"{shown(label.text)}" (line {label.line})' for label in labels)
+    problem = f"{first.path} has labels that differ only in {how}. Spell each group alike, or rename them:"
+    lines = (", ".join(f'"{shown(it.text)}" (line {it.line})' for it in group) for group in groups)
+    return DataError("\n  ".join([problem, *lines]))
 
 
 def _indices(labels: Sequence[_Label], names: Sequence[str]) -> np.ndarray:
-    known = {_identity(name): index for index, name in enumerate(names)}
+    known = {_normalized(name): index for index, name in enumerate(names)}
     firsts = list(_first_uses(labels))
-    if unseen := [label for label in firsts if _identity(label.text) not in known]:
+    if unseen := [label for label in firsts if _normalized(label.text) not in known]:
         (text, path, line), *others = unseen
-        alike = [name for name in names if _likeness(name) == _likeness(text)]
+        alike = [name for name in names if _case_folded(name) == _case_folded(text)]
         hint = f' Did you mean "{shown(alike[0])}"?' if alike else did_you_mean(shown(text), names)
         problem = f'training never saw the label "{shown(text)}". Its labels are: {listed(names)}.'
         more = f" Nor did it see: {listed(it.text for it in others)}." if others else ""
-        raise error_at(
-            path, line, problem + (hint or " Mend the label, or add it to the training file.") + more
-        )
-    indices = {label.text: known[_identity(label.text)] for label in firsts}
+        advice = hint or " Mend the label, or add it to the training file."
+        raise error_at(path, line, problem + advice + more)
+    indices = {label.text: known[_normalized(label.text)] for label in firsts}
     return np.array([indices[label.text] for label in labels], np.int32)
+
+
+def parse_number(text: str) -> dict[str, float]:
+    """The finite number that `text` is under each decimal mark. "1,234" has two parse_number, "n/a" none."""
+    if not text.isascii():
+        # Full-width digits and no-break spaces become plain, but 10² must not become 102.
+        plain = (unicodedata.normalize("NFKC", c) if c.isspace() or c >= "\uff00" else c for c in text)
+        text = "".join(plain).replace("\u2212", "-")
+    numbers = {
+        mark: float(re.sub(f"[^0-9eE+{mark}-]", "", text).replace(",", "."))
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(text)
+    }
+    return {mark: number for mark, number in numbers.items() if math.isfinite(number)}
+
+
+def _read_numbers(labels: Sequence[_Label], rows: Sequence[Row], column: str) -> np.ndarray:
+    """The labels as float32. Cells that allow only one decimal mark decide it for the others."""
+    options = []
+    for (text, path, line), row in zip(labels, rows, strict=True):
+        if not (found := parse_number(text)):
+            raise error_at(path, line, f'"{column}" is "{shown(text)}", not a number. {_FORCE_CLASSES}')
+        # A value that is stored as a number says nothing about the mark in the cells that are text.
+        options.append(found if isinstance(row.value(column), str) else dict.fromkeys(_NUMBERS, found["."]))
+    marks = {mark for found in options if len(found) == 1 for mark in found}
+    numbers = []
+    for (text, path, line), found in zip(labels, options, strict=True):
+        if len(set(found.values())) == 1:
+            numbers.append(next(iter(found.values())))
+        elif len(marks) == 1:
+            numbers.append(found[next(iter(marks))])
+        elif not marks and "." in text:
+            numbers.append(found["."])  # Scores such as 3.800 are common, and nothing here says otherwise.
+        else:
+            problem = f'"{shown(text)}" could be {found[","]:g} or {found["."]:g}.'
+            raise error_at(path, line, f"{problem} Use decimal points, and do not group thousands.")
+        if abs(numbers[-1]) > float(np.finfo(np.float32).max):
+            raise error_at(path, line, f"{shown(text)} is too large for float32. Scale the labels down.")
+    return np.array(numbers, np.float32)

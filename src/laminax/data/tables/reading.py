@@ -1,23 +1,39 @@
-"""Tells a file's format and opens it as a table."""
+"""Finds a file's format and opens it as a table. JSON Lines and plain text are read here."""
 
-import logging
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import PurePath
-from typing import Literal
+from typing import Any, Literal
 
 from laminax.arguments import PathLike
 from laminax.data.tables.conll import looks_like_conll, read_sentences
 from laminax.data.tables.delimited import looks_like_table, read_delimited
-from laminax.data.tables.json_lines import read_json_lines
-from laminax.data.tables.rows import Row, Table, TextFile, Wanted, check_row_size, unused_name
+from laminax.data.tables.rows import (
+    MAX_COLUMNS,
+    MAX_ROW_CHARS,
+    Row,
+    Table,
+    TextFile,
+    Wanted,
+    cell_text,
+    check_columns,
+    check_row_size,
+    error_at,
+    logger,
+    shown,
+    unused_names,
+)
 from laminax.data.tables.workbooks import open_workbook
 from laminax.data.text_files import open_bytes
 from laminax.errors import DataError
 
 Format = Literal["csv", "tsv", "jsonl", "xlsx", "conll", "text"]
 
+_MAX_DEPTH = 100
+_JSON_RULE = "JSON Lines has one whole {...} object on each line."
 _FORMATS: dict[str, Format] = {
     ".csv": "csv",
     **dict.fromkeys([".tsv", ".tab"], "tsv"),
@@ -81,7 +97,7 @@ def open_table(
 def _open_text_table(path: str, kind: Format, wanted: Wanted, encoding: str | None) -> Iterator[Table]:
     with TextFile(path, encoding) as file:
         if kind == "jsonl":
-            yield read_json_lines(file, wanted)
+            yield _json_table(file, wanted)
         elif kind == "conll":
             yield _sentence_table(file, _only_column(path, wanted, "CoNLL"))
         elif kind == "text" and not looks_like_table(file, wanted):
@@ -106,7 +122,7 @@ def _line_rows(file: TextFile, column: str) -> Iterator[Row]:
         # Results with no key, such as vectors, are matched to lines by number.
         if number != count and not warned:
             message = "%s: empty lines are skipped, the first at line %d, so rows and lines differ in number."
-            logging.getLogger("laminax").warning(message, file.path, count)
+            logger.warning(message, file.path, count)
             warned = True
         check_row_size(file.path, number, [text := line.removesuffix("\n")])
         yield Row(file.path, number, {column: text})
@@ -114,7 +130,7 @@ def _line_rows(file: TextFile, column: str) -> Iterator[Row]:
 
 def _sentence_table(file: TextFile, column: str) -> Table:
     added = ["words", "tags"] if next(read_sentences(file)).tags else ["words"]
-    columns = (column, *(unused_name(name, [column]) for name in added))
+    columns = (column, *unused_names(added, [column]))
 
     def rows() -> Iterator[Row]:
         for sentence in read_sentences(file):
@@ -122,3 +138,59 @@ def _sentence_table(file: TextFile, column: str) -> Table:
             yield Row(file.path, sentence.lines[0], dict(zip(columns, cells, strict=False)))
 
     return Table(file.path, columns, rows())
+
+
+def _json_table(file: TextFile, wanted: Wanted) -> Table:
+    # The keys take a pass of their own, since one may first appear on the last line.
+    keys: dict[str, None] = {}
+    size = 0
+    for row in _json_rows(file):
+        size += sum(len(key) for key in row.cells if key not in keys)
+        keys.update(dict.fromkeys(row.cells))
+        if len(keys) > MAX_COLUMNS or size > MAX_ROW_CHARS:
+            problem = f"the keys so far are over the limit of {MAX_COLUMNS:,} columns, or of a row's size."
+            raise error_at(file.path, row.line, problem)
+    if not keys:
+        raise DataError(f"{file.path} is empty.")
+    check_columns(file.path, list(keys), wanted)
+    return Table(file.path, tuple(keys), _json_rows(file))
+
+
+def _json_rows(file: TextFile) -> Iterator[Row]:
+    path, decode = file.path, json.JSONDecoder(object_pairs_hook=_dict_with_unique_keys).decode
+    for number, line in file.lines():
+        if not (line := line.lstrip("\ufeff").strip()):
+            continue
+        if not line.startswith("{"):
+            kind = "a JSON array" if line.startswith("[") else "not a JSON object"
+            raise error_at(path, number, f"{shown(line)} is {kind}. {_JSON_RULE}")
+        try:
+            cells = decode(line)
+            if line.count("[") + line.count("{") > _MAX_DEPTH:
+                _check_depth(cells)
+        except json.JSONDecodeError as error:
+            problem = f"not JSON at character {error.colno} ({error.msg})."
+            raise error_at(path, number, f"{problem} {_JSON_RULE}") from None
+        except RecursionError:
+            raise error_at(path, number, f"values are nested more than {_MAX_DEPTH} deep.") from None
+        except ValueError as error:
+            raise error_at(path, number, f"{error}.") from None
+        if len(line) > MAX_COLUMNS:
+            check_row_size(path, number, list(map(cell_text, cells.values())))
+        yield Row(path, number, cells)
+
+
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(cells := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f'the key "{shown(key)}" appears twice')
+    return cells
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    """Python can parse JSON that is nested too deeply for it to write back."""
+    if depth > _MAX_DEPTH:
+        raise RecursionError
+    for child in value.values() if isinstance(value, dict) else value:
+        if isinstance(child, list | dict):
+            _check_depth(child, depth + 1)

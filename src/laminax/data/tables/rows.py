@@ -1,13 +1,15 @@
-"""What every format is read into, and the limits that all of them share."""
+"""Rows and tables, the limits on their size, and finding the header in a grid of cells."""
 
 import itertools
 import json
+import logging
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from laminax.arguments import PathLike
 from laminax.data.text_files import open_text
@@ -16,6 +18,10 @@ from laminax.errors import DataError
 MAX_CELL_CHARS = 1_000_000
 MAX_ROW_CHARS = 8 * MAX_CELL_CHARS  # Room for a full cell of JSON escapes, at six characters each.
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576  # As many as a spreadsheet has.
+MAX_TITLE_ROWS = 50
+_SAMPLE_ROWS = 200
+
+logger = logging.getLogger("laminax")
 
 Wanted = Mapping[str, str]
 """Column names by the flag that chose each: `{"--text": "review"}`. With no flag, by itself."""
@@ -102,14 +108,14 @@ def check_columns(path: str, columns: Sequence[str], wanted: Wanted) -> None:
             raise DataError(f'{path} has {len(found)} columns named "{column}". Rename all but one.')
 
 
-def unused_name(name: str, taken: Iterable[str]) -> str:
-    """`name`, or the first of `name_2`, `name_3`... that is not taken."""
-    keys = set(map(column_key, taken))
-    candidate, number = name, 1
-    while column_key(candidate) in keys:
-        number += 1
-        candidate = f"{name}_{number}"
-    return candidate
+def unused_names(names: Iterable[str], taken: Iterable[str]) -> tuple[str, ...]:
+    """Each name as it is or, if it is taken, the first of `name_2`, `name_3`... that is not."""
+    keys, chosen = set(map(column_key, taken)), []
+    for name in names:
+        candidates = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+        chosen.append(next(it for it in candidates if column_key(it) not in keys))
+        keys.add(column_key(chosen[-1]))
+    return tuple(chosen)
 
 
 class TextFile(ExitStack):
@@ -162,3 +168,134 @@ def shown(text: str) -> str:
 def listed(names: Iterable[str]) -> str:
     names = list(names)
     return ", ".join(map(shown, names[:30])) + (f" and {len(names) - 30} more" if len(names) > 30 else "")
+
+
+class Record(NamedTuple):
+    line: int
+    cells: list[Any]
+
+
+class Header(NamedTuple):
+    """The likeliest header of a sample: its place there, its names, and how many wanted columns it has."""
+
+    position: int
+    names: list[str]
+    n_found: int
+
+
+def is_empty(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def take_sample(records: Iterator[Record]) -> list[Record]:
+    """Takes the first rows that are not empty; fewer if they are large."""
+    sample: list[Record] = []
+    size = 0
+    for record in records:
+        if not all(map(is_empty, record.cells)):
+            sample.append(record)
+            size += sum(len(cell_text(cell)) + 1 for cell in record.cells)
+            if len(sample) == _SAMPLE_ROWS or size > MAX_CELL_CHARS:
+                break
+    return sample
+
+
+def find_header(sample: Sequence[Record], wanted: Wanted) -> Header:
+    """The first row with the most wanted columns or, if none has any, the first as full as a data row."""
+    keys = set(map(column_key, wanted.values()))
+    filled = [sum(not is_empty(cell) for cell in record.cells) for record in sample]
+    usual = Counter(filled).most_common(1)[0][0] if sample else 0
+    best, best_rank = Header(0, [], 0), (-1, False)
+    for position, (line, cells) in enumerate(sample[: MAX_TITLE_ROWS + 1]):
+        names = [cell_text(cell).strip() for cell in cells]
+        n_found = len(keys.intersection(map(column_key, names)))
+        under_data = position and sample[position - 1].line == line - 1 and filled[position - 1] >= usual
+        if n_found == 1 and under_data and _looks_like_data(sample, position):
+            n_found = 0  # A value that happens to spell the column's name.
+        rank = (n_found, filled[position] + (names[0] == "") >= (min(usual, 2) if n_found else usual))
+        if rank > best_rank:
+            best, best_rank = Header(position, names, n_found), rank
+    return best
+
+
+def _looks_like_data(sample: Sequence[Record], position: int) -> bool:
+    """A header has several names, of which none is a number or comes again in its column."""
+    cells = {at: cell for at, cell in enumerate(sample[position].cells) if not is_empty(cell)}
+    uses = sum(cells.get(at) == cell for row in sample for at, cell in enumerate(row.cells) if at in cells)
+    return len(cells) == 1 or uses > len(cells) or any(cell_text(c).isdecimal() for c in cells.values())
+
+
+def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, sparse: bool = False) -> Table:
+    """The table under the header. Rows of a `sparse` grid, a sheet, leave out their last empty cells."""
+    sample = take_sample(records)
+    if not sample:
+        raise DataError(f"{path} is empty.")
+    position, names, _ = find_header(sample, wanted)
+    check_columns(path, names, wanted)
+    if position:
+        title = shown(" ".join(map(cell_text, sample[0].cells)).strip())
+        message = '%s: the header is line %d. The title above it ("%s") is skipped.'
+        logger.info(message, path, sample[position].line, title)
+    body = sample[position + 1 :] or take_sample(records)
+    if not body:
+        raise DataError(f"{path} has a header but no rows.")
+    used = max(_used_width(record.cells) for record in [sample[position], *body])
+    width = used if sparse else min(used, len(names))
+    # A separator may end every row and not the header. On some rows only, it shows shifted cells.
+    longest = max(len(names), min((len(record.cells) for record in body), default=0) if len(body) > 1 else 0)
+    columns = _unique_names((names + [""] * width)[:width])
+    header_keys = list(map(column_key, names[:width]))
+
+    def rows() -> Iterator[Row]:
+        next_line, warned = 0, False
+        for line, cells in itertools.chain(body, records):
+            if all(map(is_empty, cells)):
+                continue
+            # With one column, an empty row may have been an empty text.
+            if width == 1 and next_line not in (0, line) and not warned:
+                logger.warning("%s: empty rows are skipped, the first at line %d.", path, next_line)
+                warned = True
+            next_line = line + 1 + (0 if sparse else str(cells[0]).count("\n"))
+            if sparse:
+                cells = cells[: _used_width(cells)]
+                cells += [None] * (width - len(cells))
+            if len(cells) != width and not (width < len(cells) <= longest and _used_width(cells) <= width):
+                raise error_at(
+                    path, line, _wrong_width_message(cells, width, unnamed=sparse or len(cells) == len(names))
+                )
+            if width > 1 and _repeats_header(cells, header_keys):
+                raise error_at(path, line, "the header appears again, as when files are joined. Delete it.")
+            yield Row(path, line, dict(zip(columns, cells, strict=False)))
+
+    return Table(path, columns, rows())
+
+
+def _repeats_header(cells: list[Any], keys: list[str]) -> bool:
+    return all(
+        isinstance(cell, str) and len(cell) <= 2 * len(key) + 8 and column_key(cell) == key
+        for cell, key in zip(cells, keys, strict=False)
+    )
+
+
+def _used_width(cells: list[Any]) -> int:
+    return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if not is_empty(cell)), 0)
+
+
+def _unique_names(names: list[str]) -> tuple[str, ...]:
+    """Names for columns that have none or share one, so that no cell is lost."""
+    columns: dict[str, None] = {}
+    given = set(names)
+    for number, name in enumerate(names, 1):
+        if not name or name in columns:
+            while (name := f"{name or 'column'}_{number}") in given or name in columns:
+                pass
+        columns[name] = None
+    return tuple(columns)
+
+
+def _wrong_width_message(cells: list[Any], width: int, unnamed: bool) -> str:
+    if unnamed:
+        return f"column {_used_width(cells)} has a value but no name. Name it in the header, or clear it."
+    start = shown(" | ".join(cells))
+    advice = "Put a text that holds the separator or a line break in double quotes."
+    return f"the header has {width} columns but this row has {len(cells)} ({start}). {advice}"

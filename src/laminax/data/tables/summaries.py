@@ -8,8 +8,7 @@ import re
 import statistics
 from collections.abc import Sequence
 
-from laminax.data.tables.labels import is_no_label
-from laminax.data.tables.numerals import readings
+from laminax.data.tables.labels import is_missing_label, parse_number
 from laminax.data.tables.rows import Row, cell_text, error_at, listed, matching, shown
 
 _MOST_ROWS, _MOST_WORDS = 50, 4
@@ -21,7 +20,7 @@ _OTHERS = (
 _TOTAL = re.compile(rf"\W*({_TOTALS})\W*", re.IGNORECASE)
 _CAPTION = re.compile(rf"\W*({_TOTALS}|{_OTHERS})\W*", re.IGNORECASE)
 _LONGER_CAPTION = re.compile(rf"\W*({_TOTALS}|{_OTHERS})\b.*", re.IGNORECASE)  # Or "Total waste of time".
-_FIGURE = re.compile(r"\W*(n ?= ?)?[0-9][0-9.,]*( \w+)?\W*|\W*")  # "120", "120 reviews", "-" or nothing.
+_NO_TEXT = re.compile(r"\W*(n ?= ?)?[0-9][0-9.,]*( \w+)?\W*|\W*")  # "120", "120 reviews", "-" or nothing.
 
 
 def refuse_summaries(rows: Sequence[Row], texts: Sequence[str], label: str) -> None:
@@ -36,7 +35,7 @@ def refuse_summaries(rows: Sequence[Row], texts: Sequence[str], label: str) -> N
     start = len(rows)
     while start > max(2, len(rows) - _MOST_ROWS):
         row = rows[start - 1]
-        if not (is_no_label(row.text(label).strip()) or all(_is_short(row.text(it)) for it in texts)):
+        if not (is_missing_label(row.text(label).strip()) or all(_is_short(row.text(it)) for it in texts)):
             break
         start -= 1
     if start == len(rows):
@@ -68,38 +67,38 @@ class _Column:
 
     def add(self, cell: str) -> None:
         if cell not in self.seen:
-            self.seen[cell] = min(readings(cell).values(), key=abs, default=None)
+            self.seen[cell] = min(parse_number(cell).values(), key=abs, default=None)
         if (number := self.seen[cell]) is not None:
             self._numbers.append(number)
         self._size += 1
 
     def adds_up_to(self, cell: str) -> bool:
         total = sum(self._numbers)
-        is_sum = any(math.isclose(it, total, rel_tol=1e-4) for it in readings(cell).values())
+        is_sum = any(math.isclose(it, total, rel_tol=1e-4) for it in parse_number(cell).values())
         return is_sum and sum(map(bool, self._numbers)) > 1
 
-    def is_tally(self, cell: str) -> bool:
-        """The exact sum or count, of too many rows for that to be chance."""
-        is_count = self._size in readings(cell).values()
-        return self._size >= 10 and (is_count or self.adds_up_to(cell)) and self.is_far(cell)
+    def is_sum_or_count(self, cell: str) -> bool:
+        """Whether the cell is the exact sum or count of ten or more rows."""
+        is_count = self._size in parse_number(cell).values()
+        return self._size >= 10 and (is_count or self.adds_up_to(cell)) and self.is_outlier(cell)
 
-    def is_far(self, cell: str) -> bool:
-        """A figure among words, or one further from the numbers than they are from each other."""
+    def is_outlier(self, cell: str) -> bool:
+        """A number among words, or one further from the numbers than they are from each other."""
         if not self._numbers:
             return cell[:1].isdigit() and not any(it[:1].isdigit() for it in self.seen)
-        if not (options := readings(cell).values()):
+        if not (options := parse_number(cell).values()):
             return False
         least, most = min(self._numbers), max(self._numbers)
         reach = max(most - least, 1)
         return any(not least - reach <= it <= most + reach for it in options)
 
-    def is_odd(self, cell: str) -> bool:
+    def is_unusual(self, cell: str) -> bool:
         """Far from the others, or new and like their sum or their mean."""
         if cell in self.seen:
             return False
-        if self.is_far(cell):
+        if self.is_outlier(cell):
             return True
-        number = min(readings(cell).values(), key=abs, default=None)
+        number = min(parse_number(cell).values(), key=abs, default=None)
         if number is None or not self._numbers or number in self._numbers:
             return False
         if self.adds_up_to(cell) or number.is_integer():
@@ -111,18 +110,18 @@ class _Column:
 
 
 def _is_summary(row: Row, above: Sequence[Row], texts: Sequence[str], label: str, labels: _Column) -> bool:
-    cells, mark = _cells(row), row.text(label).strip()
+    cells, target = _cells(row), row.text(label).strip()
     names = [name for it in texts for name in matching(it, cells)]
     written = [cells[name] for name in names]
     if not all(map(_is_short, written)) or not any(cells.values()):
         return False
     first = next(name for name, cell in cells.items() if cell)
-    is_textless = all(_FIGURE.fullmatch(it) or it in labels.seen for it in written)
-    is_captioned = any(_CAPTION.fullmatch(it) for it in written) and all(
-        _CAPTION.fullmatch(it) or _FIGURE.fullmatch(it) for it in written
+    has_no_text = all(_NO_TEXT.fullmatch(it) or it in labels.seen for it in written)
+    has_caption_text = any(_CAPTION.fullmatch(it) for it in written) and all(
+        _CAPTION.fullmatch(it) or _NO_TEXT.fullmatch(it) for it in written
     )
     # A caption in the place of an id, as in "Total;;;360".
-    is_headed = (
+    has_caption_id = (
         first not in names
         and bool(_LONGER_CAPTION.fullmatch(cells[first]))
         and not any(_LONGER_CAPTION.fullmatch(_cell(it, first)) for it in above)
@@ -130,31 +129,32 @@ def _is_summary(row: Row, above: Sequence[Row], texts: Sequence[str], label: str
     key = next(iter(cells))
     has_no_key = key not in (first, *names, *matching(label, cells)) and all(_cell(it, key) for it in above)
 
-    if (is_headed and (is_textless or is_captioned)) or (is_captioned and has_no_key):
+    if (has_caption_id and (has_no_text or has_caption_text)) or (has_caption_text and has_no_key):
         return True
-    if is_no_label(mark):
-        figures = (name for name, cell in cells.items() if readings(cell))
+    if is_missing_label(target):
+        numeric = (name for name, cell in cells.items() if parse_number(cell))
         is_total = any(map(_TOTAL.fullmatch, [cells[first], *written]))
         return is_total or (
-            (is_textless or is_captioned or is_headed or has_no_key)
-            and any(_Column(above, name).is_odd(cells[name]) for name in figures)
+            (has_no_text or has_caption_text or has_caption_id or has_no_key)
+            and any(_Column(above, name).is_unusual(cells[name]) for name in numeric)
         )
-    if is_textless or is_captioned:
-        return labels.is_odd(mark) or (any(map(_TOTAL.fullmatch, written)) and labels.adds_up_to(mark))
-    if is_headed or has_no_key or any(map(_LONGER_CAPTION.fullmatch, written)):
-        return labels.is_far(mark) or (labels.is_odd(mark) and (is_headed or has_no_key))
-    return labels.is_tally(mark)
+    if has_no_text or has_caption_text:
+        is_total = any(map(_TOTAL.fullmatch, written)) and labels.adds_up_to(target)
+        return is_total or labels.is_unusual(target)
+    if has_caption_id or has_no_key or any(map(_LONGER_CAPTION.fullmatch, written)):
+        return labels.is_outlier(target) or (labels.is_unusual(target) and (has_caption_id or has_no_key))
+    return labels.is_sum_or_count(target)
 
 
 def _may_follow(row: Row, texts: Sequence[str], label: str, labels: _Column) -> bool:
     """Whether the row could be a further summary, or a note under them."""
-    mark, cells = row.text(label).strip(), _cells(row)
+    target, cells = row.text(label).strip(), _cells(row)
     return (
-        is_no_label(mark)
+        is_missing_label(target)
         or any(map(_LONGER_CAPTION.fullmatch, cells.values()))
-        or all(_FIGURE.fullmatch(text := row.text(it).strip()) or text in labels.seen for it in texts)
+        or all(_NO_TEXT.fullmatch(text := row.text(it).strip()) or text in labels.seen for it in texts)
         or not next(iter(cells.values()))
-        or labels.is_odd(mark)
+        or labels.is_unusual(target)
     )
 
 
@@ -168,6 +168,4 @@ def _cells(row: Row) -> dict[str, str]:
 
 def _cell(row: Row, name: str) -> str:
     """Empty if the row lacks the column, as one of JSON Lines may."""
-    if name not in row.cells:
-        name = next(iter(matching(name, row.cells)), name)
-    return cell_text(row.cells.get(name)).strip()
+    return cell_text(row.value(name)).strip() if name in row.cells or matching(name, row.cells) else ""

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import logging
 import os
 import re
 import tempfile
@@ -12,8 +11,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import IO, Any
 
-from laminax.data.tables.grids import Record, find_header, table_from_grid, take_sample
-from laminax.data.tables.rows import MAX_SHEET_ROWS, Table, Wanted, check_row_size, error_at, listed
+from laminax.data.tables.rows import (
+    MAX_SHEET_ROWS,
+    Record,
+    Table,
+    Wanted,
+    check_row_size,
+    error_at,
+    find_header,
+    listed,
+    logger,
+    table_from_grid,
+    take_sample,
+)
 from laminax.data.text_files import open_bytes
 from laminax.errors import DataError
 from laminax.extras import import_extra
@@ -39,9 +49,7 @@ def open_workbook(path: str, wanted: Wanted) -> Iterator[Table]:
         chosen = max(filled, key=lambda sheet: (headers[sheet].n_found, len(headers[sheet].names) > 1))
         table = table_from_grid(path, _records(path, chosen, with_formulas), wanted, sparse=True)
         if others := [sheet.title for sheet in filled if sheet is not chosen]:
-            logging.getLogger("laminax").warning(
-                '%s: only the sheet "%s" is read, not: %s.', path, chosen.title, listed(others)
-            )
+            logger.warning('%s: only the sheet "%s" is read, not: %s.', path, chosen.title, listed(others))
         yield table
 
 

@@ -1,24 +1,41 @@
 """Writes rows as CSV, TSV, JSON Lines or xlsx. The file appears whole or not at all."""
 
 import io
-import logging
+import json
+import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from typing import Any
 
 from laminax.arguments import PathLike
 from laminax.data.output_files import output_name, replacing, writing
-from laminax.data.tables.formulas import guard
+from laminax.data.tables.delimited import escape_formula
 from laminax.data.tables.reading import extension
-from laminax.data.tables.rows import cell_text, listed, to_json, unused_name
-from laminax.data.tables.sheets import Sheet
+from laminax.data.tables.rows import (
+    MAX_COLUMNS,
+    MAX_SHEET_ROWS,
+    cell_text,
+    listed,
+    logger,
+    shown,
+    to_json,
+    unused_names,
+)
 from laminax.errors import DataError
+from laminax.extras import import_extra
+from laminax.files import failing_as
 
-_SEPARATORS = {".csv": ",", ".tsv": "\t", ".jsonl": None, ".ndjson": None}
-# Semicolons too, or a spreadsheet that separates by them would start a cell there.
-_NEEDS_QUOTES = {",": re.compile('[,;"\t\r\n]'), "\t": re.compile('["\t\r\n]')}
+# Each separator with what needs quotes. Semicolons do in CSV, since some spreadsheets separate by them.
+_DELIMITED = {".csv": (",", re.compile('[,;"\t\r\n]')), ".tsv": ("\t", re.compile('["\t\r\n]'))}
+_GRIDS = (*_DELIMITED, ".xlsx")
+_MAX_CELL_CHARS = 32_767
+_MAX_INT = 10**15  # Excel keeps fifteen digits.
+_ILLEGAL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_LIKE_AN_ESCAPE = re.compile("_(?=x[0-9A-Fa-f]{4}_)")  # Excel would read "_x0041_" as "A".
+_ADVICE = "Write .csv or .jsonl instead."
 
 
 class TableWriter:
@@ -27,12 +44,15 @@ class TableWriter:
     def __init__(
         self, file: io.BufferedIOBase, path: str, columns: Sequence[str], added: Sequence[str]
     ) -> None:
-        self._file, self._path = file, path
+        self._file, self._path, self._extension = file, path, extension(path)
         self._columns = dict.fromkeys(columns)
-        self._separator = _SEPARATORS.get(extension(path))
-        self.added = _free_names(added, columns)
+        self.added = unused_names(added, columns)
+        for name, new in zip(added, self.added, strict=True):
+            if new != name:
+                logger.warning('The input has a column "%s", so the new one is "%s".', name, new)
         self.n_rows = 0
-        self._write_header([*columns, *self.added])
+        if self._extension in _GRIDS:
+            self._write_values([*columns, *self.added])
 
     def write(self, cells: Mapping[str, Any], *added: Any) -> None:
         """Writes a row's cells, then one value for each added column."""
@@ -41,18 +61,20 @@ class TableWriter:
                 f"{self._path} has the columns {listed(self._columns)} and {len(self.added)} added, "
                 f"but a row has {listed(cells)} and {len(added)} added."
             )
-        self._write_row(cells, added)
-        self.n_rows += 1
-
-    def _write_header(self, names: Sequence[str]) -> None:
-        if self._separator:
-            self._write_line(_delimited(names, self._separator))
-
-    def _write_row(self, cells: Mapping[str, Any], added: Sequence[Any]) -> None:
-        if self._separator:
-            self._write_line(_delimited([*map(cells.get, self._columns), *added], self._separator))
+        if self._extension in _GRIDS:
+            self._write_values([*map(cells.get, self._columns), *added])
         else:
             self._write_line(to_json({**cells, **dict(zip(self.added, added, strict=True))}))
+        self.n_rows += 1
+
+    def _write_values(self, values: Sequence[Any]) -> None:
+        # Not `csv.writer`, which cannot be told to quote for a separator other than its own.
+        separator, needs_quotes = _DELIMITED[self._extension]
+        cells = (escape_formula(it) if separator == "," else it for it in map(cell_text, values))
+        quoted = (
+            '"' + cell.replace('"', '""') + '"' if needs_quotes.search(cell) else cell for cell in cells
+        )
+        self._write_line(separator.join(quoted))
 
     def _write_line(self, line: str) -> None:
         with writing(self._path):
@@ -60,16 +82,56 @@ class TableWriter:
             self._file.write(line.encode("utf-8", "backslashreplace") + b"\n")
 
 
-class _SheetWriter(TableWriter):
-    def __init__(self, sheet: Sheet, *arguments: Any) -> None:
-        self._sheet = sheet
+class _WorkbookWriter(TableWriter):
+    """Writes one sheet, whose rows openpyxl keeps in a temporary file until `save`."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._openpyxl = import_extra("openpyxl", "xlsx", "Writing a workbook")
+        self._book = self._openpyxl.Workbook(write_only=True)
+        self._sheet, self._line = self._book.create_sheet(), 0
         super().__init__(*arguments)
 
-    def _write_header(self, names: Sequence[str]) -> None:
-        self._sheet.append(names)
+    def save(self) -> None:
+        # `Workbook.save` leaves its archive open if it fails.
+        with self._writing(), zipfile.ZipFile(self._file, "w", zipfile.ZIP_DEFLATED) as archive:
+            self._openpyxl.writer.excel.ExcelWriter(self._book, archive).save()
 
-    def _write_row(self, cells: Mapping[str, Any], added: Sequence[Any]) -> None:
-        self._sheet.append([*map(cells.get, self._columns), *added])
+    def close(self) -> None:
+        """Removes the rows of a sheet that was not saved, which openpyxl would keep until Python exits."""
+        with suppress(Exception):
+            self._sheet.close()
+        with suppress(Exception):
+            self._sheet._writer.cleanup()
+
+    def _write_values(self, values: Sequence[Any]) -> None:
+        if self._line == MAX_SHEET_ROWS or len(values) > MAX_COLUMNS:
+            limits = f"{MAX_SHEET_ROWS:,} rows, the header included, and {MAX_COLUMNS:,} columns"
+            raise DataError(f"Cannot write {self._path}: a sheet holds at most {limits}. {_ADVICE}")
+        self._line += 1
+        cells = list(map(self._cell, values, [*self._columns, *self.added]))
+        with self._writing():
+            self._sheet.append(cells)
+
+    def _writing(self) -> AbstractContextManager[None]:
+        return failing_as(DataError, f"Cannot write {self._path}")  # To lxml, a full disk is no OSError.
+
+    def _cell(self, value: Any, column: str) -> Any:
+        value = value if isinstance(value, str) else json.loads(to_json(value))
+        if value in (None, ""):
+            return None
+        if isinstance(value, int | float) and abs(value) < (math.inf if type(value) is float else _MAX_INT):
+            return value
+        text = _LIKE_AN_ESCAPE.sub("_x005F_", cell_text(value))
+        if found := _ILLEGAL.search(text):
+            problem = f"has the character U+{ord(found[0]):04X}, which a workbook cannot hold"
+        elif len(text.encode("utf-16-le")) > 2 * _MAX_CELL_CHARS:  # openpyxl would cut it in silence.
+            problem = f"is over Excel's limit of {_MAX_CELL_CHARS:,} characters"
+        else:
+            cell = self._openpyxl.cell.WriteOnlyCell(self._sheet, text)
+            cell.data_type = "s"  # openpyxl takes "=1+1" for a formula, and "#N/A" for an error.
+            return cell
+        where = f'"{shown(column)}" in row {self._line:,}, counting the header,'
+        raise DataError(f"Cannot write {self._path}: {where} {problem}. {_ADVICE}")
 
 
 @contextmanager
@@ -96,32 +158,12 @@ def write_table(
     """
     name = os.path.expanduser(path)
     is_workbook = name.lower().endswith(".xlsx")
-    if not is_workbook and extension(name) not in _SEPARATORS:
+    if not is_workbook and extension(name) not in (*_DELIMITED, ".jsonl", ".ndjson"):
         raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv, .jsonl or .xlsx.")
     with replacing(output_name(name, source)) as file:
         if is_workbook:
-            with closing(Sheet(name)) as sheet:
-                yield _SheetWriter(sheet, file, name, columns, added)
-                sheet.save(file)
+            with closing(_WorkbookWriter(file, name, columns, added)) as writer:
+                yield writer
+                writer.save()
         else:
             yield TableWriter(file, name, columns, added)
-
-
-def _free_names(added: Sequence[str], columns: Sequence[str]) -> tuple[str, ...]:
-    names: list[str] = []
-    for name in added:
-        names.append(unused_name(name, [*columns, *names]))
-        if names[-1] != name:
-            logging.getLogger("laminax").warning(
-                'The input has a column "%s", so the new one is "%s".', name, names[-1]
-            )
-    return tuple(names)
-
-
-def _delimited(values: Iterable[Any], separator: str) -> str:
-    # Not `csv.writer`, which cannot be told to quote for a separator other than its own.
-    cells = [guard(cell_text(value)) if separator == "," else cell_text(value) for value in values]
-    needs_quotes = _NEEDS_QUOTES[separator].search
-    return separator.join(
-        '"' + cell.replace('"', '""') + '"' if needs_quotes(cell) else cell for cell in cells
-    )
