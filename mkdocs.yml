@@ -21,6 +21,7 @@ plugins:
 nav:
   - index.md
   - layers.md
+  - editing.md
   - architectures.md
   - data.md
   - optimizers.md
@@ -31,6 +32,7 @@ nav:
   - pretrained.md
   - decoding.md
   - rl.md
+  - extending.md
   - from-trax.md
   - files.md
   - checkpoints.md

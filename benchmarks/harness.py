@@ -113,7 +113,7 @@ def _start(contender: Contender) -> subprocess.Popen[str]:
         json.dumps(contender.settings),
     ]
     root = contender.checkout or ROOT
-    environment = os.environ | {"PYTHONPATH": str(root / "src")}
+    environment = os.environ | {"PYTHONPATH": str(root / "src"), "LAMINAX_TEST_DATA": str(DATA)}
     return subprocess.Popen(
         command, cwd=root, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     )

@@ -6,9 +6,13 @@ import gin
 import jax
 import pytest
 
-import laminax
+from laminax import cli, tune_cpu
+from laminax.config import isolated
 
 SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+collect_ignore_glob = ["extensions/toy_*.py"]  # Importing one registers it.
 
 
 def pytest_configure(config):
@@ -22,7 +26,7 @@ def pytest_configure(config):
         jax.config.update("jax_compilation_cache_dir", cache.name)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     else:
-        laminax.tune_cpu()  # As the commands do, for the long runs' sake.
+        tune_cpu()  # As the commands do, for the long runs' sake.
 
 
 @pytest.fixture(autouse=True)
@@ -36,3 +40,17 @@ def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the public data sets are not in ../shared/data or $LAMINAX_TEST_DATA")
     return SHARED_DATA
+
+
+@pytest.fixture
+def laminax(capsys):
+    """Runs a command in this process, and gives all that it printed."""
+
+    def run(*arguments, status=0):
+        with isolated(inherit=True), pytest.raises(SystemExit) as stop:
+            cli.main(["--no-tuning", *map(str, arguments)])
+        printed = "".join(capsys.readouterr())
+        assert stop.value.code == status, printed
+        return printed
+
+    return run

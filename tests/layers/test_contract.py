@@ -13,7 +13,7 @@ import pytest
 from laminax import layers as tl
 from laminax import shapes
 from laminax.layers.base import tree
-from tests.layers import contract_cases
+from tests.layers import contract_cases, shifting
 
 CASES = {
     name: case
@@ -73,6 +73,17 @@ def test_layer_keeps_the_contract(name, tmp_path):
         assert_gradient_matches_finite_differences(layer, case)
     if case.decodes:
         assert_decoding_matches_the_full_pass(layer, inputs)
+    if shifting.paths_of_linear_layers(layer):
+        assert_children_are_called(layer, case)
+
+
+def assert_children_are_called(layer, case):
+    replaced, expected = shifting.with_subclasses(layer), shifting.with_shifted_weights(layer)
+    for mode in ("train", "eval", "predict")[: 2 + case.decodes]:
+        ours, theirs = (
+            it.forward_with_state(case.inputs, rng=KEY, mode=mode)[0] for it in (replaced, expected)
+        )
+        assert_close(ours, theirs, tolerance=1e-4)
 
 
 def assert_gradient_matches_finite_differences(layer, case):

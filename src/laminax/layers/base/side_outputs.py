@@ -98,7 +98,7 @@ def collecting() -> Iterator[list[SideOutput]]:
 
 def emit(outputs: Iterable[SideOutput]) -> None:
     """Gives side outputs to whoever is collecting. Ids whose values are known are checked at once."""
-    collector = _collector.get()
+    collector = None if frames.init_trace.get() else _collector.get()
     for it in outputs:
         is_traced = frames.has_tracers(it.value)
         if it.kind == "ids" and not is_traced:

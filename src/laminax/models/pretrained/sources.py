@@ -118,8 +118,9 @@ def _on_disk(name: str, path: Path) -> Source:
 
 def _on_hub(name: str, revision: str | None) -> Source:
     import huggingface_hub
+    from huggingface_hub.utils import tqdm
 
-    class NoProgressBar(huggingface_hub.utils.tqdm):
+    class NoProgressBar(tqdm):  # The library shows one even when the cache has every file.
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"disable": True})
 
