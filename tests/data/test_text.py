@@ -114,3 +114,13 @@ def test_a_given_encoding_gives_the_batches_of_the_clean_file(write):
     text = "Ærø er en ø\n" * 20
     given = data.text_inputs(write(text.encode("cp865")), encoding="cp865")
     assert bytes(held_out(given)) == text.encode()[-30:]
+
+
+@pytest.mark.parametrize("replacement", [b"", b"z" * 100_000], ids=["emptied", "rewritten"])
+@pytest.mark.parametrize("tokenizer", [None, data.ByteTokenizer()], ids=["bytes", "tokens"])
+def test_changing_the_file_does_not_change_a_run(write, replacement, tokenizer):
+    path = write(b"ab" * 50_000)
+    inputs = data.text_inputs(path, tokenizer=tokenizer)
+    path.write_bytes(replacement)
+    assert np.unique(first_batches(inputs)).tolist() == [ord("a"), ord("b")]
+    assert bytes(held_out(inputs)) == b"ab" * 5000

@@ -11,7 +11,16 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Stage, State, Stream, length_of, pipeline_mismatch, rows_of
+from laminax.data.streams import (
+    Example,
+    Stage,
+    State,
+    Stream,
+    is_data_frame,
+    length_of,
+    pipeline_mismatch,
+    rows_of,
+)
 from laminax.errors import ConfigError, DataError
 
 
@@ -60,7 +69,7 @@ class Unbatched(Stream):
     def __next__(self) -> Example:
         while not self._rows:
             rows = next(self._upstreams[0])
-            if isinstance(rows, Mapping | tuple | list):
+            if isinstance(rows, Mapping | tuple | list) or is_data_frame(rows):
                 size, row = rows_of(rows, "UnBatch")
                 rows = map(row, range(size))
             self._rows = self._track(list(rows)[::-1])
@@ -91,7 +100,7 @@ def BucketByLength(
     [(2, 4), (1, 8)]
     """
     length = functools.partial(length_of, keys=length_keys, axis=length_axis)
-    buckets = _Buckets(length, boundaries, batch_sizes, strict_pad_on_len, length_axis)
+    buckets = _Buckets(length, list(boundaries), list(batch_sizes), strict_pad_on_len, length_axis)
     return lambda stream: Bucketed(stream, buckets)
 
 
@@ -103,19 +112,20 @@ def bucket_by_length(
     strict_pad_on_len: bool = False,
 ) -> Iterator[Example]:
     """`BucketByLength` with your own measure of length, applied to a stream."""
-    return Bucketed(generator, _Buckets(length_fn, boundaries, batch_sizes, strict_pad_on_len, axis=0))
+    buckets = _Buckets(length_fn, list(boundaries), list(batch_sizes), strict_pad_on_len, axis=0)
+    return Bucketed(generator, buckets)
 
 
 @dataclass(frozen=True)
 class _Buckets:
     length: Callable[[Example], int]
-    boundaries: Sequence[int]
-    batch_sizes: Sequence[int]
+    boundaries: list[int]
+    batch_sizes: list[int]
     strict: bool
     axis: int
 
     def __post_init__(self) -> None:
-        boundaries, batch_sizes = list(self.boundaries), list(self.batch_sizes)
+        boundaries, batch_sizes = self.boundaries, self.batch_sizes
         for size in batch_sizes:
             require_counts("BucketByLength", **{"each batch size": size})
         if boundaries != sorted(boundaries) or len(batch_sizes) < max(len(boundaries), 1):

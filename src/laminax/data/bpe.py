@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
+from laminax.data.streams import iterate
 from laminax.data.tokenizer import RESERVED, Tokenizer
 from laminax.errors import DataError
 
@@ -39,7 +40,11 @@ def train_bpe(texts: Iterable[str], vocab_size: int) -> Tokenizer:
     """
     require_counts("train_bpe", vocab_size=vocab_size, least=len(RESERVED) + len(_SPELLING))
     words: Counter[str] = Counter()
-    for text in [texts] if isinstance(texts, str) else texts:
+    for text in [texts] if isinstance(texts, str) else iterate(texts):
+        if not isinstance(text, str):
+            raise DataError(
+                f"train_bpe needs texts, got {text!r:.60}. Give one column, with no missing values."
+            )
         words.update(_WORD.findall(text))
     if not words:
         raise DataError("train_bpe got no text to learn from.")

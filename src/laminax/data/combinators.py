@@ -10,7 +10,7 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.data.streams import Example, Source, Stage, State, Stream, restore, state_of
+from laminax.data.streams import Example, Source, Stage, State, Stream, iterate, restore, state_of
 from laminax.errors import ConfigError
 
 
@@ -34,7 +34,7 @@ def Serial(*fns: Any) -> Source:
     def pipeline(generator: Any = None) -> Iterator[Example]:
         for stage in stages:
             generator = stage(generator)
-        return iter(generator)
+        return iterate(generator)
 
     return pipeline
 
@@ -60,7 +60,7 @@ def Parallel(
     >>> "".join(Parallel([lambda _: "aaa", lambda _: "bbbb"], counters=[1, 2])())
     'abbabba'
     """
-    if not fns:
+    if fns is None or not len(fns):
         raise ConfigError("data.Parallel needs at least one source in fns.")
     counts = [1] * len(fns) if counters is None else list(counters)
     for count in counts:

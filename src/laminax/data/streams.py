@@ -28,6 +28,18 @@ class Source(Protocol):
     def __call__(self, stream: Any = None, /) -> Iterator[Example]: ...
 
 
+def is_data_frame(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "columns")
+
+
+def iterate(examples: Iterable[Example]) -> Iterator[Example]:
+    """Like `iter`, but a DataFrame gives its rows and not the names of its columns."""
+    if not is_data_frame(examples):
+        return iter(examples)
+    size, row = rows_of(examples, "A data stage")
+    return Indexed(row, size)
+
+
 def state_of(stream: Iterable[Example]) -> Any:
     """The state of any iterator; None if it has none."""
     return stream.get_state() if hasattr(stream, "get_state") else None
@@ -45,7 +57,7 @@ class Stream(Iterator[Example]):
     def __init__(self, *upstreams: Iterable[Example]) -> None:
         if any(upstream is None for upstream in upstreams):
             raise DataError("A data stage got no stream. Start the Serial with a source, such as Examples.")
-        self._upstreams: list[Any] = [iter(upstream) for upstream in upstreams]
+        self._upstreams: list[Any] = [iterate(upstream) for upstream in upstreams]
         self._storable = True
 
     def get_state(self) -> State | None:
@@ -158,6 +170,7 @@ class Zipped(Stream):
 def Examples(sequence: Any, *, shuffle: bool = False, repeat: bool = False, seed: int = 0) -> Source:
     """Streams a list of examples, or the rows of an array, or of a tuple or dict of arrays.
 
+    pandas objects are read in their order, whatever their index, and a DataFrame's rows are dicts.
     `shuffle` draws a new order for each epoch, and `repeat` goes on without end. The state is one number.
 
     >>> features, labels = np.zeros((3, 2)), np.array([7, 8, 9])
@@ -168,10 +181,10 @@ def Examples(sequence: Any, *, shuffle: bool = False, repeat: bool = False, seed
     if isinstance(sequence, str) or not hasattr(sequence, "__getitem__"):
         raise DataError(f"Examples needs a list of examples or arrays, got a {type(sequence).__name__}.")
     has_arrays = isinstance(sequence, tuple) and sequence and all(getattr(it, "ndim", 0) for it in sequence)
-    if has_arrays or isinstance(sequence, Mapping):
+    if has_arrays or isinstance(sequence, Mapping) or is_data_frame(sequence):
         size, row = rows_of(sequence, "Examples")
     else:
-        size, row = len(sequence), sequence.__getitem__
+        size, row = len(sequence), getattr(sequence, "iloc", sequence).__getitem__  # pandas indexes by label.
     if repeat and not size:
         raise DataError("Examples has no examples to repeat.")
 
@@ -190,7 +203,11 @@ def Examples(sequence: Any, *, shuffle: bool = False, repeat: bool = False, seed
 
 
 def rows_of(columns: Any, owner: str) -> tuple[int, Callable[[int], Example]]:
-    """The number of rows in a tuple or dict of columns, and a function that gives the row at an index."""
+    """The number of rows in a tuple, dict or DataFrame of columns, and a function that gives one."""
+    if is_data_frame(columns):
+        if not columns.columns.is_unique:
+            raise DataError(f"{owner} needs columns with different names, got {list(columns)}.")
+        columns = dict(columns.items())
     if isinstance(columns, Mapping):
         size, row = rows_of(tuple(columns.values()), owner)
         return size, lambda index: dict(zip(columns, row(index), strict=True))

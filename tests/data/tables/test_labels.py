@@ -88,3 +88,33 @@ def test_evaluation_labels_use_the_names_of_training():
 def test_doubtful_labels_are_refused_with_their_line(values, message):
     with pytest.raises(DataError, match=message):
         labels(values)
+
+
+@pytest.mark.parametrize(
+    "values, numbers",
+    [
+        (["7.1%", "100%", "-2%"], [0.071, 1, -0.02]),
+        (["7,5 %", "1,250\u00a0%"], [0.075, 0.0125]),
+        (["$1,200.50", "-$3", "($4.25)"], [1200.5, -3, -4.25]),
+        (["1.200,50 €", "3 €"], [1200.5, 3]),
+        (["EUR 12.5", "EUR 3"], [12.5, 3]),
+        (["2.5kg", "3 kg"], [2.5, 3]),
+        (["(3.75)", "1.5-", "2"], [-3.75, -1.5, 2]),
+    ],
+)
+def test_numbers_with_a_unit_are_classes_only_with_a_warning(values, numbers, caplog):
+    np.testing.assert_allclose(labels(values, task="regression").targets, numbers, rtol=1e-6)
+    assert labels(values, task="classification").task == "classification" and not caplog.text
+    assert labels(values).task == "classification"
+    assert "look like numbers" in caplog.text and "--task regression" in caplog.text
+
+
+@pytest.mark.parametrize("values", [["1 star", "2 stars", "3 stars"], ["50%", "good", "bad"], ["A1", "B2"]])
+def test_classes_that_hold_a_number_get_no_warning(values, caplog):
+    assert labels(values).names == tuple(sorted(values)) and not caplog.text
+
+
+@pytest.mark.parametrize("values", [["5%", "0.3"], ["$5", "5 €"], ["2 kg", "500 g"]])
+def test_numbers_in_different_units_are_refused(values):
+    with pytest.raises(DataError, match=r"line 3: .* has another unit than .* on line 2"):
+        labels(values, task="regression")

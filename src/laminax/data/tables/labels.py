@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from laminax.data.tables.conll import Sentence
-from laminax.data.tables.rows import Row, error_at, listed, shown
+from laminax.data.tables.rows import Row, error_at, listed, logger, shown
 from laminax.errors import ConfigError, DataError, did_you_mean
 
 Task = Literal["classification", "regression"]
@@ -27,6 +27,8 @@ _NUMBERS = {
     mark: re.compile(_NUMBER.replace("D", mark).replace("G", other))
     for mark, other in [(".", ","), (",", ".")]
 }
+# A number with a unit: 7.1%, -$5, EUR 12 or 3,5 kg.
+_WITH_UNIT = re.compile(r"(-?)(|[^\w\s.,+-]|[A-Z]{3} )\s*([+.,]?[0-9][0-9.,' \xa0]*?)\s*([^\d\s.,]{0,8})")
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def read_labels(
     """
     if task not in (None, "classification", "regression"):
         raise ConfigError(f'A column of labels is for "classification" or "regression", got "{task}".')
-    rows = list(rows)
+    rows, names = list(rows), list(names)
     if not rows:
         raise DataError(f'There are no rows, so "{column}" has no labels.')
     labels = [_Label(row.text(column).strip(), row.path, row.line) for row in rows]
@@ -68,6 +70,8 @@ def read_labels(
         raise error_at(path, line, problem + more)
     if (task or ("classification" if names else _choose_task(labels))) == "regression":
         return Labels("regression", (), _read_numbers(labels, rows, column))
+    if not task and not names:
+        _warn_of_numbers_as_classes(labels, column)
     if not names and len(names := _class_names(labels)) == 1:
         problem = f'Every "{column}" in {rows[0].path} is "{shown(names[0])}".'
         raise DataError(f"{problem} Training needs at least two labels.")
@@ -93,7 +97,7 @@ def read_tags(
         ends.append(len(labels))
     if not labels:
         raise DataError("There are no sentences, so there are no tags.")
-    names = names or sorted(_class_names(labels), key=lambda name: name != "O")
+    names = list(names) or sorted(_class_names(labels), key=lambda name: name != "O")
     return tuple(names), np.split(_indices(labels, names), ends[:-1])
 
 
@@ -124,6 +128,34 @@ def _choose_task(labels: Sequence[_Label]) -> Task:
         if text in missing:
             raise error_at(path, line, f'"{text}" among numbers looks like a missing label. {_FORCE_CLASSES}')
     return "classification"
+
+
+def _split_unit(text: str) -> tuple[str, str]:
+    """The number in `text` and its unit, such as % or $. An accountant's (3.5) and 3.5- become -3.5."""
+    text = re.sub(r"^\((.*[0-9].*)\)$|^(.*[0-9])-$", r"-\1\2", text.replace("\uff05", "%"))
+    found = None if parse_number(text) else _WITH_UNIT.fullmatch(text)
+    if found and bool(found[2]) != bool(found[4]) and parse_number(number := found[1] + found[3]):
+        return number, found[2].strip() + found[4]
+    return text, ""
+
+
+def _warn_of_numbers_as_classes(labels: Sequence[_Label], column: str) -> None:
+    splits = {label.text: _split_unit(label.text) for label in _first_uses(labels)}
+    readable = {text for text, (number, _) in splits.items() if number != text and parse_number(number)}
+    if not readable:
+        return
+    numbers = [label._replace(text=splits[label.text][0]) for label in labels]
+    units = {splits[text][1] for text in readable}
+    is_amount = any(it == "%" or unicodedata.category(it[0]) == "Sc" for it in filter(None, units))
+    # A few whole numbers with a word, as in "3 stars", are usually meant as classes.
+    if 2 * sum(label.text in readable for label in labels) > len(labels) and (
+        is_amount or _choose_task([it for it in numbers if parse_number(it.text)]) == "regression"
+    ):
+        logger.warning(
+            '%s: the labels in "%s" look like numbers, such as %s, but each is read as a class. Pass '
+            "--task regression to read them as numbers, or --task classification if they are classes.",
+            *(labels[0].path, column, shown(min(readable))),
+        )
 
 
 def _normalized(text: str) -> str:
@@ -202,11 +234,21 @@ def parse_number(text: str) -> dict[str, float]:
 
 
 def _read_numbers(labels: Sequence[_Label], rows: Sequence[Row], column: str) -> np.ndarray:
-    """The labels as float32. Cells that allow only one decimal mark decide it for the others."""
+    """The labels as float32. Cells that allow only one decimal mark decide it for the others.
+
+    A percentage is a fraction, as a spreadsheet stores it. Any other unit is dropped.
+    """
     options = []
+    unit = _split_unit(labels[0].text)[1]
     for (text, path, line), row in zip(labels, rows, strict=True):
-        if not (found := parse_number(text)):
+        number, own_unit = _split_unit(text)
+        if not (found := parse_number(number)):
             raise error_at(path, line, f'"{column}" is "{shown(text)}", not a number. {_FORCE_CLASSES}')
+        if own_unit != unit:
+            problem = (
+                f'"{shown(text)}" has another unit than "{shown(labels[0].text)}" on line {labels[0].line}.'
+            )
+            raise error_at(path, line, f"{problem} Write all the labels in one unit.")
         # A value that is stored as a number says nothing about the mark in the cells that are text.
         options.append(found if isinstance(row.value(column), str) else dict.fromkeys(_NUMBERS, found["."]))
     marks = {mark for found in options if len(found) == 1 for mark in found}
@@ -223,4 +265,4 @@ def _read_numbers(labels: Sequence[_Label], rows: Sequence[Row], column: str) ->
             raise error_at(path, line, f"{problem} Use decimal points, and do not group thousands.")
         if abs(numbers[-1]) > float(np.finfo(np.float32).max):
             raise error_at(path, line, f"{shown(text)} is too large for float32. Scale the labels down.")
-    return np.array(numbers, np.float32)
+    return (np.array(numbers) / (100 if unit == "%" else 1)).astype(np.float32)

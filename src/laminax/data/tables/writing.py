@@ -56,6 +56,7 @@ class TableWriter:
 
     def write(self, cells: Mapping[str, Any], *added: Any) -> None:
         """Writes a row's cells, then one value for each added column."""
+        cells = dict(cells)  # It may be a row of a DataFrame.
         if len(added) != len(self.added) or not cells.keys() <= self._columns.keys():
             raise DataError(
                 f"{self._path} has the columns {listed(self._columns)} and {len(self.added)} added, "
