@@ -65,6 +65,53 @@ def test_mixed_encodings_are_refused_with_the_line(read, first, second, filler, 
         read("café\n".encode(first) + filler + "thé\n".encode(second))
 
 
+LEGACY_TEXTS = {
+    "cp1252 mac_roman cp850": "Un café très agréable, à côté de l'église. Nous y étions déjà l'été dernier.",
+    "cp1250 iso8859_2 cp852": "Świetny film, który można oglądać wiele razy. Aktorzy są naprawdę znakomici.",
+    "cp1254": "Çok güzel bir filmdi, oyuncular başarılıydı ve müziği de çok beğendim.",  # noqa: RUF001
+    "cp1257": "Labai geras filmas, kurį žiūrėjau su šeima. Aktoriai vaidino nuoširdžiai ir įtikinamai.",
+    "cp1251 koi8_r cp866 iso8859_5": "Очень хороший фильм, который можно смотреть всей семьёй.",
+    "koi8_u": "Дуже гарний фільм, який можна дивитися всією родиною.",
+    "cp1253 iso8859_7": "Πολύ καλή ταινία, την είδαμε όλοι μαζί χθες το βράδυ.",
+    "cp1255": "סרט טוב מאוד שאפשר לראות עם כל המשפחה",
+    "cp1256": "فيلم جميل يمكن مشاهدته مع كل أفراد العائلة",
+    "cp874": "ภาพยนตร์เรื่องนี้สนุกมาก ดูได้ทั้งครอบครัว",
+    "cp932 euc_jp iso2022_jp": "家族全員で楽しめる、素晴らしい作品だと思います。",
+    "cp949": "가족 모두가 함께 즐길 수 있는 정말 좋은 영화입니다.",
+    "gbk": "这是一部适合全家人一起观看的好电影。",
+    "big5": "這是一部適合全家人一起觀看的好電影。",
+}
+
+
+@pytest.mark.parametrize("before", [b"", FILLER * 2], ids=["at once", "late"])
+@pytest.mark.parametrize(
+    "encoding, text",
+    [(it, text) for names, text in LEGACY_TEXTS.items() for it in names.split()],
+    ids=lambda it: it if it.isascii() else "",
+)
+def test_legacy_encodings_are_detected(read, encoding, text, before):
+    table = "text,label\n" + f"{text},pos\n" * 3
+    assert read(before + table.encode(encoding)) == before.decode() + table
+
+
+@pytest.mark.parametrize("text", ["とてもおもしろかったです", "アクションコメディーシリーズ"])
+def test_shift_jis_is_detected_from_kana_alone(read, text):
+    assert read(f"{text}\n".encode("cp932")) == f"{text}\n"
+
+
+def test_a_few_foreign_words_among_english_are_not_read_as_accents(read):
+    english = "This is one of the films that we liked the most in the last year. " * 200
+    with pytest.raises(DataError, match=r"too little text to tell its encoding.*--encoding"):
+        read((english + "ありがとう、ありがとう\n").encode("euc_jp"))
+
+
+def test_a_legacy_encoding_is_named_once(read, caplog):
+    caplog.set_level("INFO", "laminax")
+    for _ in range(2):
+        read("очень хороший фильм\n".encode("cp1251"))
+    assert caplog.text.count("is read as cp1251. If that is wrong, give --encoding") == 1
+
+
 @pytest.mark.parametrize("gap", [b"", FILLER * 3], ids=["in the sample", "past it"])
 def test_some_utf8_in_a_windows_file_is_refused_with_the_line(read, gap):
     line = 10 + gap.count(b"\n")
@@ -77,10 +124,12 @@ def test_one_damaged_byte_does_not_turn_utf8_into_another_encoding(read):
         read("очень хороший фильм\n".encode() * 3 + b"\xd0\n" + "фильм\n".encode())
 
 
-@pytest.mark.parametrize("word", ["£5", "½", "naïve", "señor", "così", "på", "São", "œuvre", "Ærø", "10°"])
+@pytest.mark.parametrize(
+    "word", ["£5", "½", "naïve", "señor", "così", "på", "São", "œuvre", "Ærø", "10°", "µm", "•"]
+)
 def test_a_lone_accent_in_english_is_windows_1252(read, word):
-    text = "text,label\n" + "good film,1\n" * 20 + f"{word},0\n"
-    assert read(text.encode("cp1252")) == text
+    for text in ["text,label\n" + "good film,1\n" * 20 + f"{word},0\n", word]:
+        assert read(text.encode("cp1252")) == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])

@@ -20,22 +20,39 @@ from laminax.files import MAX_EXPANSION, failing_as, unpacking_limit
 
 _CHUNK_BYTES = 1 << 18
 _SAMPLE_CHUNKS = 4
+_LATIN_ENCODINGS = ("cp1252", "cp1250", "cp1254", "cp1257", "iso8859-2", "mac-roman", "cp850", "cp852")
+_EAST_ASIAN_ENCODINGS = ("cp932", "euc_jis_2004", "iso2022_jp_2", "cp949", "gb18030", "big5hkscs")
 _ENCODINGS = [
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
-    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
-    *("iso8859-2", "koi8-r", "cp866", "mac-roman", "cp932", "euc_jis_2004", "cp949", "gb18030", "big5hkscs"),
+    *("cp1251", "koi8-r", "koi8-u", "cp866", "iso8859-5", "cp1253", "iso8859-7", "cp1255", "cp1256", "cp874"),
+    *_EAST_ASIAN_ENCODINGS,
+    *_LATIN_ENCODINGS,
 ]
+_UNPACK, _SAVE_AS_TEXT = "Unpack it first.", "Save its content as CSV or plain text."
 _BINARY_FORMATS = {
-    rb"PK\x03\x04": "a zip archive or a workbook",
-    rb"\xd0\xcf\x11\xe0": "an old or password-protected Office file",
-    rb"%PDF-\d": "a PDF file",
-    rb"PAR1\x15": "a Parquet file",
-    rb"BZh\d1AY&SY": "a bzip2 archive",
-    rb"\xfd7zXZ": "an xz archive",
-    rb"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    rb"PK\x03\x04": ("a zip archive or a workbook", _UNPACK),
+    rb"BZh\d1AY&SY": ("a bzip2 archive", _UNPACK),
+    rb"\xfd7zXZ": ("an xz archive", _UNPACK),
+    rb"\x28\xb5\x2f\xfd": ("a Zstandard archive", _UNPACK),
+    rb"7z\xbc\xaf": ("a 7-Zip archive", _UNPACK),
+    rb"Rar!\x1a\x07": ("a RAR archive", _UNPACK),
+    rb"(?s).{257}ustar(\0|  \0)": ("a tar archive", _UNPACK),
+    rb"\x1f\x8b\x08": ("a gzip file inside a gzip file", _UNPACK),
+    rb"\xd0\xcf\x11\xe0": ("an old or password-protected Office file", "Save it as xlsx or CSV."),
+    rb"%PDF-\d": ("a PDF file", _SAVE_AS_TEXT),
+    rb"PAR1\x15": ("a Parquet file", _SAVE_AS_TEXT),
+    rb"ARROW1\0": ("an Arrow or Feather file", _SAVE_AS_TEXT),
+    rb"SQLite format 3\0": ("an SQLite database", _SAVE_AS_TEXT),
+    rb"\x93NUMPY": ("a NumPy array", _SAVE_AS_TEXT),
+    rb"\x89HDF\r": ("an HDF5 file", _SAVE_AS_TEXT),
+    rb"\x80[\x04\x05]\x95": ("a Python pickle", _SAVE_AS_TEXT),
+    rb"\x89PNG\r|\xff\xd8\xff": ("an image", "Give a text file."),
 }
 _CONTROL_BYTES = bytes([*range(9), *range(14, 26), *range(28, 31)])
-_NOT_ASCII = re.compile(rb"[\x00\x80-\xff]")  # A zero may be half of a UTF-16 character.
+_ISO_2022 = b"\x1b$B"  # It switches from ASCII to Japanese, which it spells in ASCII's bytes.
+_NOT_ASCII = re.compile(rb"[\x00\x80-\xff]|\x1b\$B")  # A zero may be half of a UTF-16 character.
+_SHIFT_JIS_KANA = re.compile(rb"(?:\x82[\x9f-\xf1]|\x83[\x40-\x96]|\x81\x5b){3}")
+_NOT_LATIN = re.compile(rb"(?!(.)\1)[\x80-\xff]{4,}")  # No Latin word has four accents in a row.
 _ZEROS = re.compile(rb"\x00.?\x00")  # Exports leave a lone one after a text, which is harmless.
 # What other encodings rarely spell by chance: Latin letters, punctuation, emoji, or several characters.
 _UTF8 = re.compile(
@@ -92,9 +109,9 @@ def open_text(path: PathLike, *, encoding: str | None = None, capped: bool = Fal
         "".encode(encoding or "utf-8")
     with open_bytes(name, capped=capped) as chunks:
         head = next(chunks, b"")
-        for magic, kind in _BINARY_FORMATS.items():
+        for magic, (kind, advice) in _BINARY_FORMATS.items():
             if re.match(magic, head):
-                raise DataError(f"{name} is {kind}, not a text file.")
+                raise DataError(f"{name} is {kind}, not a text file. {advice}")
         utf8 = _to_utf8(itertools.chain([head], chunks), encoding, name)
         with io.TextIOWrapper(io.BufferedReader(_ChunkStream(utf8), _CHUNK_BYTES), "utf-8-sig") as file:
             yield file
@@ -105,21 +122,37 @@ def _detect_encoding(sample: bytes, name: str) -> str:
 
     # To chardet a single control character, such as DOS's end of file, makes a short text binary.
     if len(sample) - len(cleaned := sample.translate(None, _CONTROL_BYTES)) <= 2 + len(sample) // 20:
-        sample = cleaned.translate(None, b"\x1a\x1b\x1f")
+        sample = cleaned if _ISO_2022 in cleaned else cleaned.translate(None, b"\x1a\x1b\x1f")
+        # Lines of plain English would outweigh the ones that tell encodings apart.
+        sample = b"".join(
+            it for it in sample.splitlines(keepends=True) if not it.isascii() or _ISO_2022 in it
+        )
     guesses = chardet.detect_all(
         sample, True, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS, compat_names=False
     )
-    # A few accents in English fit every Latin page about equally, so the commonest gets a head start.
-    encoding = max(guesses, key=lambda it: it["confidence"] + 0.02 * (it["encoding"] == "cp1252"))["encoding"]
+    # A few accents fit many encodings, so the commonest gets a head start, which shrinks as they add up.
+    n_not_ascii = len(sample) - len(sample.decode("ascii", "ignore"))
+    scores = {guess["encoding"]: guess["confidence"] for guess in guesses}
+    scores["cp1252"] = scores.get("cp1252", 0) + 0.02 + 0.2 / max(n_not_ascii, 1) ** 2
+    encoding = max(scores, key=scores.__getitem__)
     if encoding is None:
         raise DataError(f"{name} is a binary file, not text. If it is text, give its --encoding.")
-    if encoding.startswith("utf-"):
+    if encoding.startswith(("utf-", "iso2022")):
         return encoding
     # One bad byte rules UTF-8 out for chardet. Such a file must stop at that byte, and not be garbled.
-    if 2 * len(b"".join(_UTF8.findall(sample))) >= len(sample) - len(sample.decode("ascii", "ignore")):
+    if 2 * _matched_bytes(_UTF8, sample) >= n_not_ascii:
         return "utf-8"
+    # chardet does not consider East Asian encodings for a text with few different characters.
+    if encoding not in _EAST_ASIAN_ENCODINGS and _SHIFT_JIS_KANA.search(sample):
+        encoding = "cp932"
+    if encoding in _LATIN_ENCODINGS and 2 * _matched_bytes(_NOT_LATIN, sample) > n_not_ascii:
+        raise DataError(f"{name} has too little text to tell its encoding. Give its --encoding.")
     _log_encoding(name, encoding)
     return encoding
+
+
+def _matched_bytes(pattern: re.Pattern[bytes], sample: bytes) -> int:
+    return sum(len(found[0]) for found in pattern.finditer(sample))
 
 
 @functools.lru_cache(maxsize=16)  # Readers open a file several times, and users need to hear it once.
@@ -136,7 +169,7 @@ def _to_utf8(chunks: Iterator[bytes], given: str | None, name: str) -> Iterator[
         return DataError(f"{name}, line {line + _count_lines(before)}: {problem}. {advice}")
 
     while not encoding and (chunk := next(chunks, b"")):
-        if (not chunk.isascii() or 0 in chunk) and (found := _NOT_ASCII.search(chunk)):
+        if (not chunk.isascii() or 0 in chunk or _ISO_2022 in chunk) and (found := _NOT_ASCII.search(chunk)):
             ahead = [chunk, *itertools.islice(chunks, _SAMPLE_CHUNKS - 1)]
             encoding = _detect_encoding(b"".join(ahead)[max(found.start() - 4096, 0) :], name)
             chunks = itertools.chain(ahead, chunks)

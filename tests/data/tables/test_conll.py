@@ -68,3 +68,49 @@ def test_wnut17_reads_exactly(shared_data, name, n_sentences):
     lines = [f"{word}\t{tag}" for s in sentences for word, tag in zip(s.words, s.tags, strict=True)]
     assert len(sentences) == n_sentences
     assert lines == [line for line in path.read_text("utf-8").split("\n") if line not in ("", "\t")]
+
+
+TAGGED = [(("Ann", "left", "Oslo"), ("B-PER", "O", "B-LOC")), (("It", "is", "7"), ("O", "O", "O"))]
+
+
+@pytest.mark.parametrize(
+    "header, line",
+    [
+        ("", "{tag} {word}"),
+        ("", "{tag} {word} NN"),
+        ("", "{n} {tag} {word}"),
+        ("", "s{sentence} {word} {tag}"),
+        ("", "doc7 s{sentence} {n} {word} NN {tag}"),
+        ("", "{sentence}-{n} {word} {tag}"),
+        ("", "{word} {tag} 0.9{n}"),
+        ("", "{word} NN {tag} _"),
+        ("word tag", "{word} {tag}"),
+        ("Label Token", "{tag} {word}"),
+        ("sentence_id words labels", "{sentence} {word} {tag}"),
+        ("O -DOCSTART-", "{tag} {word}"),
+    ],
+)
+@pytest.mark.parametrize("separator", " \t")
+def test_the_word_and_the_tag_are_found_in_any_column(save, header, line, separator):
+    lines = [header]
+    for sentence, (words, tags) in enumerate(TAGGED):
+        pairs = enumerate(zip(words, tags, strict=True), 1)
+        lines += [*(line.format(sentence=sentence, n=n, word=word, tag=tag) for n, (word, tag) in pairs), ""]
+    path = save("a.conll", "\n".join(lines).replace(" ", separator))
+    assert [(sentence.words, sentence.tags) for sentence in read_conll(path)] == TAGGED
+
+
+def test_tags_before_words_are_conll_in_a_text_file_but_labelled_sentences_are_not(save):
+    assert table_format(save("a.txt", "B-PER\tAnn\nO\twon\n")) == "conll"
+    assert table_format(save("b.tsv", "O\ta fine film\nO\ttoo long\n")) == "tsv"
+
+
+def test_a_first_word_that_spells_a_columns_name_is_a_word(save):
+    assert next(read_conll(save("a.conll", "Label O\nthis O\n"))).words == ("Label", "this")
+    assert next(read_conll(save("b.conll", "Tag NN\nteam NN\n"))).words == ("Tag", "team")
+
+
+def test_other_tags_before_their_words_are_refused(save):
+    path = save("a.conll", "".join(f"{['NOUN', 'VERB', 'ADJ'][n % 3]} word{n}\n" for n in range(30)))
+    with pytest.raises(DataError, match=r"30 different tags .* only 3 different words .* another order"):
+        next(read_conll(path))

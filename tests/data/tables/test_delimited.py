@@ -206,3 +206,39 @@ def test_every_text_format_takes_an_encoding(save, name, content):
         assert [row.text("text") for row in table] == ["Ærø"]
     if name == "a.conll":
         assert next(read_conll(path, encoding="cp500")).words == ("Ærø",)
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.csv", "a fine film,pos\nfar too long,neg\n"),
+        ("a.csv", "1;fine\n2;dull\n"),
+        ("a.csv", "fine,pos\ndull,neg\ngood,pos\nfun,pos\n"),
+        ("a.csv", "a fine film\nfar too long\n"),
+        ("a.txt", "pos\ta fine film\nneg\tfar too long\n"),
+    ],
+)
+def test_a_missing_header_is_named_as_the_cause(save, read, name, content):
+    with pytest.raises(DataError, match=r"header seems to be missing: line 1 .* Add a first line"):
+        read(save(name, content), "text")
+
+
+def test_a_header_of_several_words_is_still_a_header(save, read):
+    path = save("a.csv", "Review text,Star rating\nOne of the best films of the year,5\n")
+    with pytest.raises(DataError, match="Its columns are: Review text, Star rating"):
+        read(path, "text")
+
+
+@pytest.mark.parametrize(
+    "written, text",
+    [
+        ("'@ann don't' he said", "'@ann don't' he said"),
+        ("'+1 to that'", "'+1 to that'"),
+        ("'- no' and 'yes'", "'- no' and 'yes'"),
+        ("'=' is a sign", "'=' is a sign"),
+        ("'@ann don't", "@ann don't"),
+        ("'='Sheet 1'!A1", "='Sheet 1'!A1"),
+    ],
+)
+def test_a_leading_apostrophe_stays_if_it_opens_a_quotation(save, read, written, text):
+    assert read(save("a.csv", f"text,label\n{written},1\n"), "text") == [(text,)]

@@ -80,3 +80,9 @@ def test_a_summary_is_found_with_no_other_columns_to_go_by(ending, label):
 def test_sound_rows_pass(ending, label):
     check(ending, label)
     check(ending, label, ["Review", label])
+
+
+def test_an_empty_column_of_texts_is_not_taken_for_summaries():
+    rows = [Row("a.csv", line, {"text": "", "y": y}) for line, y in enumerate(["1.5", "2", "90", "4"], 2)]
+    with pytest.raises(DataError, match=r'Every "text" in a\.csv is empty'):
+        refuse_summaries(rows, ["text"], "y")

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import random
 import tempfile
@@ -141,3 +142,13 @@ def test_ten_times_the_rows_take_the_same_memory(save, tmp_path, name, line, out
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]
+
+
+def test_any_mix_of_apostrophes_and_formulas_is_safe_and_reads_back(tmp_path, read):
+    cells = ["".join(it) for size in range(1, 7) for it in itertools.product("'=a ", repeat=size)]
+    with write_table(tmp_path / "a.csv", ["id", "text"]) as writer:
+        for cell in cells:
+            writer.write({"id": 1, "text": cell})
+    with open(tmp_path / "a.csv", newline="") as file:
+        assert not any(cell.lstrip().startswith("=") for _, cell in csv.reader(file))
+    assert [text for (text,) in read(tmp_path / "a.csv", "text")] == cells

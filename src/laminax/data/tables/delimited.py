@@ -31,6 +31,7 @@ _ENOUGH_VOTES = 100
 # Apostrophes that were there already get one more, or reading back could not tell theirs from ours.
 _FORMULA = re.compile(r"'*(?:[\t\r]|\s*[=+@-])")
 _NEGATIVE_NUMBER = re.compile(r"-(?:[0-9]+(?:[.,][0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_QUOTE_MARK = re.compile(r"(?<!\w)'|'(?!\w)")  # Not the apostrophe in "don't".
 _QUOTING_RULE = 'A cell that starts with " must end with ", and each " inside it must be doubled.'
 
 
@@ -65,11 +66,22 @@ def looks_like_table(file: TextFile, wanted: Wanted) -> bool:
 
 def escape_formula(cell: str) -> str:
     """Puts an apostrophe before a cell that a spreadsheet would run as a formula."""
-    return "'" + cell if _FORMULA.match(cell) and not _NEGATIVE_NUMBER.fullmatch(cell) else cell
+    if not _FORMULA.match(cell) or _NEGATIVE_NUMBER.fullmatch(cell) or _is_quotation(cell):
+        return cell
+    # Where one apostrophe would read as the start of a quotation, two are written.
+    return ("''" if _is_quotation("'" + cell) else "'") + cell
 
 
 def _unescape_formula(cell: str) -> str:
-    return cell[1:] if cell.startswith("'") and escape_formula(cell[1:]) == cell else cell
+    originals = (cell[2:], cell[1:]) if cell.startswith("'") else ()
+    return next((it for it in originals if escape_formula(it) == cell), cell)
+
+
+def _is_quotation(cell: str) -> bool:
+    """Whether the cell opens with one apostrophe and closes it later, as in: '@bob hi' she said."""
+    if not cell.startswith("'") or cell.startswith("''"):
+        return False
+    return len(_QUOTE_MARK.findall(cell)) % 2 == 0
 
 
 def _find_separator(file: TextFile, wanted: Wanted, usual: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -36,9 +37,26 @@ _MAX_DEPTH = 100
 _JSON_RULE = "JSON Lines has one whole {...} object on each line."
 _FORMATS: dict[str, Format] = {
     ".csv": "csv",
-    **dict.fromkeys([".tsv", ".tab"], "tsv"),
+    **dict.fromkeys([".tsv", ".tab", ".xls", ".xlsx"], "tsv"),  # Many programs export text as "Excel".
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
     **dict.fromkeys([".conll", ".conllu", ".iob", ".iob2", ".bio"], "conll"),
+}
+_SAVE_AS_CSV = "Open it in a spreadsheet, and save it as xlsx or CSV."
+_OTHER_FORMATS = {
+    r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype html|html[\s>]|head>|body[\s>]|meta\s)"
+    r"|(?=<[a-z]).{0,2000}?<table[\s>].*<t[rdh][\s>]": (
+        "a web page (HTML)",
+        "If it holds a table, open it in a spreadsheet and save it as CSV. If not, download it again.",
+    ),
+    r"<\?xml\s|<workbook\s": ("an XML file", _SAVE_AS_CSV),
+    r"MIME-Version:.*multipart/related": ("a web archive (MHTML)", _SAVE_AS_CSV),
+    r"ID;P[^\n]*\n[BCFOP];": ("a SYLK spreadsheet", _SAVE_AS_CSV),
+    r"TABLE\n0,1\n": ("a DIF spreadsheet", _SAVE_AS_CSV),
+    r"\{\\rtf1": ("a rich text (RTF) file", "Save it as plain text."),
+    r"(%[^\n]*\n)*@relation\s[^\n]*\n.*@attribute\s": ("an ARFF file", "Convert it to CSV."),
+    r"[^\n]*\|[^\n]*\n\|? ?:?-{3,}:? ?(\||\+)": ("a Markdown table", "Save it as CSV."),
+    r"```(csv|tsv|jsonl?|ndjson)\n": ("a Markdown code block", "Delete the lines of ``` round the table."),
+    r"version https://git-lfs": ("a Git LFS pointer", "Fetch the real file with: git lfs pull"),
 }
 
 
@@ -58,12 +76,15 @@ def table_format(path: PathLike, *, encoding: str | None = None) -> Format:
         if next(chunks, b"").startswith(b"PK\x03\x04"):
             return "xlsx"
     by_name = _FORMATS.get(extension(name), "text")
-    if by_name in ("jsonl", "conll"):
-        return by_name
     with TextFile(name, encoding) as file:
-        if not (start := file.first_lines(1)):
+        if not (start := "".join(file.first_lines(20)).lstrip()):
             raise DataError(f"{name} is empty.")
-        if start[0].lstrip().startswith('{"'):
+        for pattern, (kind, advice) in _OTHER_FORMATS.items():
+            if re.match(pattern, start[:20_000], re.IGNORECASE | re.DOTALL):
+                raise DataError(f"{name} is {kind}, which cannot be read as a table. {advice}")
+        if by_name in ("jsonl", "conll"):
+            return by_name
+        if re.match(r'\{"|(\[\s*)?\{\s*"[^"\n]*"\s*:', start):
             return "jsonl"
         return "conll" if by_name != "csv" and looks_like_conll(file) else by_name
 

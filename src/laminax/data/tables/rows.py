@@ -4,6 +4,8 @@ import itertools
 import json
 import logging
 import os
+import re
+import statistics
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -225,12 +227,35 @@ def _looks_like_data(sample: Sequence[Record], position: int) -> bool:
     return len(cells) == 1 or uses > len(cells) or any(cell_text(c).isdecimal() for c in cells.values())
 
 
+def _lacks_header(sample: Sequence[Record]) -> bool:
+    """Whether the first row has a number, a sentence or a repeated value like the rows below it."""
+    for at, cell in enumerate(sample[0].cells):
+        first = cell_text(cell).strip()
+        below = [cell_text(cells[at]).strip() for _, cells in sample[1:] if at < len(cells)]
+        if first and below:
+            usual_words = statistics.median(len(text.split()) for text in below)
+            is_sentence = len(first.split()) > 1 and usual_words > 1 and 2 * len(first.split()) >= usual_words
+            is_number = all(re.fullmatch(r"-?[0-9][0-9.,]*", text) for text in (first, below[0]))
+            if is_sentence or is_number or below.count(first) > 1:
+                return True
+    return False
+
+
 def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, sparse: bool = False) -> Table:
     """The table under the header. Rows of a `sparse` grid, a sheet, leave out their last empty cells."""
     sample = take_sample(records)
     if not sample:
         raise DataError(f"{path} is empty.")
-    position, names, _ = find_header(sample, wanted)
+    position, names, n_found = find_header(sample, wanted)
+    if wanted and not n_found and _lacks_header(sample[position:]):
+        flag, column = next(iter(wanted.items()))
+        raise DataError(
+            f'{path} has no column "{column}", and its header seems to be missing: line '
+            f"{sample[position].line} ({shown(' | '.join(names))}) looks like data. Add a first line that "
+            "names the columns."
+            + f" If that line is the header, choose a column with {flag}."
+            * (flag != column)
+        )
     check_columns(path, names, wanted)
     if position:
         title = shown(" ".join(map(cell_text, sample[0].cells)).strip())

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from laminax.data.tables.labels import is_missing_label, parse_number
 from laminax.data.tables.rows import Row, cell_text, error_at, listed, matching, shown
+from laminax.errors import DataError
 
 _MOST_ROWS, _MOST_WORDS = 50, 4
 _TOTALS = r"(grand |sub-?)?totals?|sum|summe|gesamt\w*|totale|totaal|somme|suma"
@@ -32,6 +33,8 @@ def refuse_summaries(rows: Sequence[Row], texts: Sequence[str], label: str) -> N
     Traceback (most recent call last):
     laminax.errors.DataError: a.csv, line 4: "Total | 2" looks like a summary of the rows above. Delete it.
     """
+    if rows and not any(row.text(it).strip() for row in rows for it in texts):  # Any row would pass for one.
+        raise DataError(f'Every "{texts[0]}" in {rows[0].path} is empty. Choose the texts with --text.')
     start = len(rows)
     while start > max(2, len(rows) - _MOST_ROWS):
         row = rows[start - 1]

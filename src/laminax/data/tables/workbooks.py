@@ -30,6 +30,13 @@ from laminax.extras import import_extra
 from laminax.files import MAX_EXPANSION, failing_as, unpacked_size, unpacking_limit
 
 _MAX_UNPACKED_BYTES = 1 << 30
+_OTHER_FORMATS = {
+    "content.xml": "an OpenDocument file (.ods)",
+    "xl/workbook.bin": "a binary Excel workbook (.xlsb)",
+    "Index/Document.iwa": "an Apple Numbers file",
+    "word/document.xml": "a Word document",
+    "ppt/presentation.xml": "a PowerPoint presentation",
+}
 _ESCAPED_CONTROL = re.compile("_x(00[01][0-9A-F]|005F)_")  # Or the underscore of a look-alike.
 
 
@@ -74,6 +81,16 @@ def _copy_checked(path: str, file: IO[bytes]) -> None:
     with zipfile.ZipFile(file) as archive:
         if unpacked_size(archive) > allowed:
             raise too_large
+        _require_xlsx(path, archive.namelist())
+
+
+def _require_xlsx(path: str, members: list[str]) -> None:
+    """Many formats are zip archives, and the names of their members tell them apart."""
+    for member, kind in _OTHER_FORMATS.items():
+        if member in members:
+            raise DataError(f"{path} is {kind}, not an xlsx workbook. Save the table as xlsx or CSV.")
+    if "[Content_Types].xml" not in members and not any(it.startswith("xl/") for it in members):
+        raise DataError(f"{path} is a zip archive, which holds: {listed(members)}. Unpack it first.")
 
 
 def _load(file: IO[bytes], formulas: bool) -> Any:
