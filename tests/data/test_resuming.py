@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from laminax import data
+from laminax import config, data
 from laminax.errors import DataError
 
 
@@ -153,3 +153,24 @@ def test_prefetch_leaves_no_thread(ending):
         gc.collect()
         thread.join(30)
     assert not thread.is_alive()
+
+
+def test_a_seeded_map_draws_by_position_and_resumes_exactly():
+    pipeline = data.Serial(
+        data.Examples([10, 20], repeat=True),
+        data.Map(lambda x, rng: x + rng.random(), seed=3),
+        data.Prefetch(),
+    )
+    expected = [x + np.random.default_rng([3, at]).random() for at, x in enumerate([10, 20] * 3)]
+    stream = pipeline()
+    for at in range(5):
+        assert next(stream) == expected[at]
+        resumed = pipeline()
+        resumed.set_state(stream.get_state())
+        assert next(resumed) == expected[at + 1]
+
+
+def test_a_bound_seed_of_map_does_not_reach_the_built_in_stages():
+    config.bind("laminax.data.Map.seed", 1)
+    pipeline = data.Serial(data.Tokenize(vocab_type="char"), data.Map(lambda x, rng: x), data.PadToLength(2))
+    assert next(pipeline(["a"])).tolist() == [97, 0]

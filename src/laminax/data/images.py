@@ -14,7 +14,7 @@ from laminax.data.combinators import Serial
 from laminax.data.feeds import Inputs
 from laminax.data.streams import Examples
 from laminax.data.text_files import open_bytes
-from laminax.data.transforms import Map
+from laminax.data.transforms import mapping
 from laminax.errors import ConfigError, DataError
 from laminax.files import failing_as
 
@@ -53,7 +53,7 @@ def idx_inputs(
     if path is None:
         raise ConfigError("idx_inputs needs a folder of IDX files. Give it with --data, or idx_inputs.path.")
     train, evaluation = _splits(Path(path).expanduser(), held_out)
-    batching = [Batch(batch_size), Map(_as_model_inputs)]
+    batching = [Batch(batch_size), mapping(_as_model_inputs)]
     return Inputs(
         Serial(Examples(train, shuffle=True, repeat=True, seed=seed), batching),
         Serial(Examples(evaluation, shuffle=False, repeat=False, seed=seed), batching),

@@ -13,13 +13,32 @@ from laminax.errors import ConfigError, DataError
 
 
 @configurable
-def Map(function: Callable[[Example], Example]) -> Stage:
+def Map(function: Callable[..., Example], *, seed: int | None = None) -> Stage:
     """Applies a pure function to each example. Unlike a generator, it keeps the pipeline resumable.
+
+    With a `seed`, the call is `function(example, rng)`. The NumPy generator depends only on the seed and the
+    example's position in the stream, so random changes come out the same after resuming.
 
     >>> list(Map(abs)([-1, 2]))
     [1, 2]
+    >>> list(Map(lambda x, rng: x + int(rng.integers(10)), seed=0)([100, 100]))
+    [108, 105]
     """
-    return lambda stream: Mapped(stream, function)
+    if seed is not None:
+        require_counts("Map", seed=seed, least=0)
+    return mapping(function, seed)
+
+
+def mapping(function: Callable[..., Example], seed: int | None = None) -> Stage:
+    """`Map` for the built-in stages, which a user's binding of `Map.seed` must not reach."""
+    if seed is None:
+        return lambda stream: Mapped(stream, function)
+
+    def call(pair: tuple[int, Example]) -> Example:
+        position, example = pair
+        return function(example, np.random.default_rng([seed, position]))
+
+    return lambda stream: Mapped(numbered(stream), call)
 
 
 @configurable
@@ -51,7 +70,7 @@ def TruncateToLength(len_map: Any = None) -> Stage:
     def truncate(part: Any, limit: Any) -> np.ndarray:
         return np.asarray(part)[tuple(map(slice, np.atleast_1d(limit)))]
 
-    return Map(lambda example: example if len_map is None else change_parts(example, len_map, truncate))
+    return mapping(lambda example: example if len_map is None else change_parts(example, len_map, truncate))
 
 
 @configurable
@@ -77,7 +96,7 @@ def PadToLength(len_map: Any = None, pad_value: Any = 0, multiple: bool = False)
         return np.pad(part, [(0, missing)] + [(0, 0)] * (np.ndim(part) - 1), constant_values=value)
 
     chosen = settings if isinstance(len_map, Mapping) else settings[0]
-    return Map(lambda example: change_parts(example, chosen, pad))
+    return mapping(lambda example: change_parts(example, chosen, pad))
 
 
 @configurable
@@ -92,7 +111,7 @@ def AppendValue(val: Any = None) -> Stage:
         values = np.array(values, ndmin=1)
         return np.concatenate([part, values], axis=-1) if len(part) else values
 
-    return Map(lambda example: example if val is None else change_parts(example, val, append))
+    return mapping(lambda example: example if val is None else change_parts(example, val, append))
 
 
 @configurable
@@ -116,7 +135,7 @@ def AddLossWeights(id_to_mask: int | None = None) -> Stage:
             weights = weights * np.not_equal(targets, id_to_mask)
         return inputs, targets, weights
 
-    return Map(add)
+    return mapping(add)
 
 
 def add_loss_weights(generator: Iterable[Example], id_to_mask: int | None = None) -> Iterator[Example]:
@@ -149,7 +168,7 @@ def ConcatenateToLMInput(pad_to_length: int | None = None) -> Stage:
         tokens = np.pad(np.concatenate(parts), (0, padding))
         return tokens, tokens, np.repeat(np.array([0, 1, 0], tokens.dtype), [prompt, answer, padding])
 
-    return Map(join)
+    return mapping(join)
 
 
 @configurable
@@ -165,7 +184,7 @@ def CastTo(dtype: DTypeLike = np.int32, indices: Sequence[Any] = (0, 1)) -> Stag
         keys = indices if isinstance(example, Mapping) else [i for i in indices if i < n_parts]
         return change_parts(example, dict.fromkeys(keys, dtype), lambda part, to: np.asarray(part).astype(to))
 
-    return Map(cast)
+    return mapping(cast)
 
 
 @configurable
@@ -219,7 +238,7 @@ def CreateBertInputs(
         inputs = np.concatenate(segments), types, types
         return (*inputs, parts[-1], np.int32(1)) if labeled else inputs
 
-    return Map(lay_out)
+    return mapping(lay_out)
 
 
 @configurable
@@ -247,13 +266,11 @@ def mask_random_tokens(
     if not 0 < masking_prob <= 1:
         raise ConfigError(f"mask_random_tokens needs a masking_prob above 0 and up to 1, got {masking_prob}.")
 
-    def mask(pair: tuple[int, Example]) -> Example:
-        index, example = pair
+    def mask(example: Example, rng: np.random.Generator) -> Example:
         ids, *rest = example if isinstance(example, tuple | list) else (example,)
         ids = np.asarray(ids)
         if ids.ndim != 1:
             raise DataError(f"mask_random_tokens needs one row of ids, got {ids.shape}. Put it before Batch.")
-        rng = np.random.default_rng([seed, index])
         words = np.flatnonzero(~np.isin(ids, [0, cls_id, sep_id]))
         chosen = rng.permutation(words)[: max(round(len(words) * masking_prob), 1)]
         draws = rng.random(len(chosen))
@@ -263,4 +280,4 @@ def mask_random_tokens(
         weights[chosen] = 1 / max(len(chosen), 1)
         return masked, *rest, ids, weights
 
-    return Mapped(numbered(batch), mask)
+    return mapping(mask, seed)(batch)

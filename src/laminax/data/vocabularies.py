@@ -17,7 +17,7 @@ from laminax.config import configurable
 from laminax.data.streams import Example, Stage, change_parts
 from laminax.data.text_files import open_text
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id, encoding_with
-from laminax.data.transforms import Map
+from laminax.data.transforms import mapping
 from laminax.errors import ConfigError, DataError, did_you_mean
 from laminax.extras import import_extra
 from laminax.files import failing_as
@@ -57,7 +57,7 @@ def Tokenize(
         every_key = example if isinstance(example, Mapping) else range(len(example))
         return change_parts(example, {key: key for key in (every_key if keys is None else keys)}, encode)
 
-    return Map(encode_parts)
+    return mapping(encode_parts)
 
 
 @configurable
