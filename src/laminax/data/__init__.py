@@ -5,6 +5,8 @@ from laminax.data.batching import Batch, BucketByLength, UnBatch, batch, bucket_
 from laminax.data.bpe import train_bpe
 from laminax.data.combinators import Parallel, Prefetch, Serial, Shuffle, shuffle
 from laminax.data.feeds import Inputs, batcher, make_inputs
+from laminax.data.image_files import ImageReader, list_images
+from laminax.data.image_folders import ImageAugmentation, ImageInputs, image_inputs
 from laminax.data.images import idx_inputs
 from laminax.data.streams import Examples
 from laminax.data.text import text_inputs
@@ -39,6 +41,9 @@ __all__ = [
     "CreateBertInputs",
     "Examples",
     "FilterByLength",
+    "ImageAugmentation",
+    "ImageInputs",
+    "ImageReader",
     "Inputs",
     "Log",
     "Map",
@@ -59,7 +64,9 @@ __all__ = [
     "bucket_by_length",
     "detokenize",
     "idx_inputs",
+    "image_inputs",
     "inputs",
+    "list_images",
     "make_inputs",
     "mask_random_tokens",
     "parallel_text_inputs",
