@@ -21,12 +21,21 @@ def eval_command(
     ] = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Measure a run on held-out data, or replay an agent."""
     from laminax.pipelines import evaluate, training
 
     training.configure(None, imports=imports or ())
-    values = evaluate(run, data or (), overrides=bindings or (), whole=whole, n_episodes=episodes, gif=gif)
+    values = evaluate(
+        run,
+        data or (),
+        overrides=bindings or (),
+        whole=whole,
+        n_episodes=episodes,
+        gif=gif,
+        encoding=encoding,
+    )
     for name, value in values.items():
         print(f"{name} {value:.4f}")
 
@@ -63,6 +72,7 @@ def generate_command(
         int | None, typer.Option(metavar="N", help="Beams to translate with; 4 by default.")
     ] = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Continue a text with a language model, or translate lines."""
     from laminax.pipelines import generation, training, translation
@@ -87,9 +97,9 @@ def generate_command(
     _refuse(sampling, f"{run_or_model} translates by beam search")
     search = options.given(n_beams=beams, max_tokens=max_tokens)
     if input_path and output_path:
-        translation.translate_file(model, input_path, output_path, **search)
+        translation.translate_file(model, input_path, output_path, **search, encoding=encoding)
     elif input_path or prompt is not None:
-        lines = translation.read_lines(input_path) if input_path else (prompt or "").split("\n")
+        lines = translation.read_lines(input_path, encoding) if input_path else (prompt or "").split("\n")
         for line in translation.translate(model, lines, **search):
             print(line)
     else:
@@ -117,12 +127,13 @@ def predict_command(
     text: options.Text = None,
     text_pair: options.TextPair = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Copy a file's rows, adding a prediction and its score to each."""
     from laminax.pipelines import predict, training
 
     training.configure(None, imports=imports or ())
-    n_rows = predict(run_or_model, input_path, output_path, text=text, text_pair=text_pair)
+    n_rows = predict(run_or_model, input_path, output_path, text=text, text_pair=text_pair, encoding=encoding)
     print(f"Wrote {n_rows:,} rows to {output_path}.")
 
 
@@ -137,12 +148,15 @@ def embed_command(
     text: options.Text = None,
     text_pair: options.TextPair = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Write a vector for each text of a file."""
     from laminax.pipelines import embed, training
 
     training.configure(None, imports=imports or ())
-    n_rows, width = embed(run_or_model, input_path, output_path, text=text, text_pair=text_pair)
+    n_rows, width = embed(
+        run_or_model, input_path, output_path, text=text, text_pair=text_pair, encoding=encoding
+    )
     print(f"Wrote {n_rows:,} vectors of {width} numbers to {output_path}.")
 
 

@@ -25,6 +25,10 @@ Imports = Annotated[
     list[Path] | None,
     typer.Option("--import", metavar="FILE", help="A Python file with your own configurables."),
 ]
+Encoding = Annotated[
+    str | None,
+    typer.Option("--encoding", metavar="NAME", help="Of the text files; by default it is detected."),
+]
 Text = Annotated[
     str | None, typer.Option("--text", metavar="COLUMN", help='By default the run\'s own, or else "text".')
 ]

@@ -16,6 +16,7 @@ def train_command(
     data: options.Data = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
     coordinator: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
     ] = None,
@@ -30,7 +31,7 @@ def train_command(
     from laminax.pipelines import training
     from laminax.supervised import hosts, train
 
-    training.configure(config, data or (), bindings or (), imports or ())
+    training.configure(config, data or (), bindings or (), imports or (), encoding)
     if coordinator is not None and num_processes is not None and process_id is not None:
         hosts.join(coordinator, num_processes, process_id)
     elif (coordinator, num_processes, process_id) != (None, None, None):
@@ -64,6 +65,7 @@ def finetune_command(
     ] = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Train a pretrained BERT on labelled texts, or resume its run.
 
@@ -76,7 +78,7 @@ def finetune_command(
     flags = options.given(
         eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
     )
-    print(finetune(model, train_path, output_dir, **flags))
+    print(finetune(model, train_path, output_dir, **flags, **options.given(encoding=encoding)))
 
 
 def check_command(
@@ -84,13 +86,14 @@ def check_command(
     data: options.Data = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
+    encoding: options.Encoding = None,
 ) -> None:
     """Show each layer's shapes and weight count, without training."""
     from rich import box, console, table
 
     from laminax.pipelines import training
 
-    training.configure(config, data or (), bindings or (), imports or ())
+    training.configure(config, data or (), bindings or (), imports or (), encoding)
     summary, terminal = training.check(), console.Console(markup=False)
     if not terminal.is_terminal:
         print(summary)

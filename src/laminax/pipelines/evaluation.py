@@ -29,6 +29,7 @@ def evaluate(
     whole: bool = False,
     n_episodes: int | None = None,
     gif: PathLike | None = None,
+    encoding: str | None = None,
 ) -> dict[str, float]:
     """A run's metrics on its evaluation data or on other files like it, or an agent's mean return.
 
@@ -38,6 +39,7 @@ def evaluate(
         data: Files to read in place of the run's own: one, or a source and a target.
         overrides: Gin bindings on top of the run's.
         whole: Evaluate all of a text, and not its last tenth.
+        encoding: Of the files; by default it is detected.
         n_episodes, gif: For an agent: how many episodes to play, and where to save a film of the first.
     """
     data = [data] if isinstance(data, str | os.PathLike) else data
@@ -52,9 +54,9 @@ def evaluate(
         steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
         config.parse(None, overrides)
         if tuning and not whole:
-            inputs, loss, metrics = _of_fine_tuning(opened, tuning, data)
+            inputs, loss, metrics = _of_fine_tuning(opened, tuning, data, encoding)
         else:
-            inputs, loss, metrics = _inputs(opened, data, whole), WeightedCategoryCrossEntropy, None
+            inputs, loss, metrics = _inputs(opened, data, whole, encoding), WeightedCategoryCrossEntropy, None
         n_batches = bindings.value(f"{TRAIN}.eval_steps")
         is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in bindings.OVERRIDES)
         if (
@@ -77,20 +79,24 @@ def evaluate(
     return values
 
 
-def _inputs(run: Run, data: Sequence[PathLike], whole: bool) -> Any:
+def _inputs(run: Run, data: Sequence[PathLike], whole: bool, encoding: str | None) -> Any:
     training.bind_data("path", data)
     if training.inputs_take("eval_path"):
         training.bind_data("eval_path", data)
     for path in bound_data_paths() if run.record.data_paths else ():
         if not os.path.exists(os.path.expanduser(path)):
             raise DataError(f"{path} does not exist. If the run's data has moved, give it with --data.")
+    if encoding or (data and training.inputs_take("encoding")):  # Other files have an encoding of their own.
+        config.bind(training.argument_of_inputs("encoding", "--encoding"), encoding)
     if whole:
         config.bind(training.argument_of_inputs("evaluate_whole", "--whole"), True)
     tokenizer = run.tokenizer()  # A vocabulary that was learnt afresh would have other ids.
     return training.configured_inputs(**{"tokenizer": tokenizer} if tokenizer else {})
 
 
-def _of_fine_tuning(run: Run, tuning: FineTuning, data: Sequence[PathLike]) -> tuple[Any, Any, Any]:
+def _of_fine_tuning(
+    run: Run, tuning: FineTuning, data: Sequence[PathLike], encoding: str | None
+) -> tuple[Any, Any, Any]:
     """The inputs, the loss and the metrics."""
     if len(data) > 1:
         raise ConfigError(f"A fine-tuned run is evaluated on one file, got {len(data)}.")
@@ -101,7 +107,11 @@ def _of_fine_tuning(run: Run, tuning: FineTuning, data: Sequence[PathLike]) -> t
     make_inputs = bindings.with_defaults(
         labelled_inputs, **recorded, task=tuning.description.task, path=tuning.eval_path
     )
-    given = {"path": absolute(data[0])} if data else {}
+    given = (
+        {"path": absolute(data[0]), "encoding": encoding}
+        if data
+        else {"encoding": encoding or tuning.encoding}
+    )
     inputs, task = (
         make_inputs(tokenizer=run.tokenizer(tuning.description.family), **given),
         get_task(tuning.description.task),

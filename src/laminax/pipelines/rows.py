@@ -25,9 +25,12 @@ _CHUNK_ROWS, _CHUNK_CHARS = 2048, 2_000_000
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
+    """How a file is read."""
+
     text: str = "text"
     text_pair: str | None = None
     label: str | None = None
+    encoding: str | None = None
 
     @property
     def wanted(self) -> dict[str, str]:
@@ -132,12 +135,12 @@ class LabelledRows:
 
 def read_labelled_table(path: str, columns: Columns, task: Any, labels: Sequence[Any] = ()) -> LabelledRows:
     """A class or a number for each row. With no `task` the cells decide which, and with no `labels` those."""
-    if table_format(path) == "conll":
+    if table_format(path, encoding=columns.encoding) == "conll":
         raise DataError(f"{path} is a CoNLL file, which is for tagging, but the task is {task}.")
     if len(set(map(column_key, columns.wanted.values()))) < len(columns.wanted):
         chosen = ", ".join(f'{flag} "{column}"' for flag, column in columns.wanted.items())
         raise ConfigError(f"Each flag needs a column of its own, got {chosen}.")
-    with open_table(path, columns.wanted) as table:
+    with open_table(path, columns.wanted, encoding=columns.encoding) as table:
         rows = list(table)
     label: Any = columns.label
     refuse_summaries(rows, [it for it in (columns.text, columns.text_pair) if it is not None], label)

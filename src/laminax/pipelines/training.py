@@ -23,6 +23,7 @@ def configure(
     data: Sequence[PathLike] = (),
     overrides: Sequence[str] = (),
     imports: Sequence[PathLike] = (),
+    encoding: str | None = None,
 ) -> None:
     """Imports users' files, reads a config and further bindings, and points its inputs at `data`."""
     parsing.register_everything()
@@ -30,6 +31,8 @@ def configure(
         config.import_file(name)
     config.parse(config_name, overrides)
     bind_data("path", data)
+    if encoding:
+        config.bind(argument_of_inputs("encoding", "--encoding"), encoding)
 
 
 def bind_data(argument: str, data: Sequence[PathLike]) -> None:

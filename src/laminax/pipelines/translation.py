@@ -73,9 +73,10 @@ def translate_file(
     *,
     n_beams: int = DEFAULT_BEAMS,
     max_tokens: int | None = None,
+    encoding: str | None = None,
 ) -> int:
     """Translates a file line by line, and counts the lines. The output appears whole or not at all."""
-    lines, name = read_lines(input_path), output_name(output_path, input_path)
+    lines, name = read_lines(input_path, encoding), output_name(output_path, input_path)
     translator = _translator(run)
     with replacing(name) as file:
         translations = translate(translator, lines, n_beams=n_beams, max_tokens=max_tokens)
@@ -109,8 +110,8 @@ def score_pairs(
     return sacrebleu.corpus_bleu(translate(translator, fitting, n_beams=n_beams), [references]).score
 
 
-def read_lines(path: PathLike) -> list[str]:
-    with open_text(path) as file:
+def read_lines(path: PathLike, encoding: str | None = None) -> list[str]:
+    with open_text(path, encoding=encoding) as file:
         return list(file)
 
 

@@ -29,6 +29,7 @@ class FineTuning:
     held_out: float
     seed: int
     statistics: dict[str, Any]  # What the task's loss needs to know of the training rows.
+    encoding: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +82,7 @@ class RunRecord:
             keys = {it.name: f"{inputs}.{it.name}" for it in dataclasses.fields(FineTuning)}
             keys |= {name: f"{model}.{name}" for name in ("source", "description")}
             keys["eval_path"] = f"{inputs}.path"
-            del keys["statistics"]
+            del keys["statistics"], keys["encoding"]
             statistics = {"spread": bindings.written("laminax.pipelines.RelativeSquaredError.spread")}
             fields["fine_tuning"] = {name: bindings.written(key) for name, key in keys.items()}
             fields["fine_tuning"]["statistics"] = statistics

@@ -188,6 +188,7 @@ def labelled_inputs(
     seed: int,
     *,
     tokenizer: BERTTokenizer | None = None,
+    encoding: str | None = None,
 ) -> Inputs:
     """What a fine-tuning run evaluates on: `path`, or else its held-out part of `train_path`.
 
@@ -195,6 +196,6 @@ def labelled_inputs(
     """
     if tokenizer is None:
         raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
-    data = read_labelled(path or train_path, Columns(text, text_pair, label), task, labels)
+    data = read_labelled(path or train_path, Columns(text, text_pair, label, encoding), task, labels)
     examples = Examples(data if path else data.split(held_out, seed)[1], tokenizer)
     return Inputs(lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once())

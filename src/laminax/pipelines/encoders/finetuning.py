@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any
 
-from laminax import config
+from laminax import config, trees
 from laminax.arguments import PathLike, require_counts
 from laminax.config import bindings, configurable
 from laminax.config.bindings import with_defaults
@@ -50,6 +50,7 @@ def finetune(
     dropout: float | None = None,
     held_out: float = 0.1,
     seed: int = 0,
+    encoding: str | None = None,
 ) -> Scores:
     """Trains in `output_dir`, or resumes there, and scores the best checkpoint on the evaluation texts.
 
@@ -63,9 +64,10 @@ def finetune(
         learning_rate: The peak, after the share `warmup` of the steps; by default lower for a larger model.
         max_length: Texts are cut to this many tokens, in `predict` too; by default the model's limit.
         dropout: By default the checkpoint's.
+        encoding: Of the files; by default it is detected.
     """
     _check_settings(epochs, batch_size, learning_rate, warmup, max_length, dropout, held_out, seed)
-    source, run, columns = os.fspath(model), Run(output_dir), Columns(text, text_pair, label)
+    source, run, columns = os.fspath(model), Run(output_dir), Columns(text, text_pair, label, encoding)
     earlier = _earlier_record(run, source, task)
     train_path, eval_path = absolute(train_path), None if eval_path is None else absolute(eval_path)
     data = (
@@ -144,6 +146,7 @@ def _train(
     require_counts("train", steps=n_steps)
     logger.info("Training for %s steps, %s to an epoch.", f"{n_steps:,}", f"{len(batches):,}")
     metrics, factors = task.metrics(data.names), task.prepare(network, data, is_new) or None
+    no_decay = [it for it in ("bias", "*norm", "head") if trees.matching(network.named_weights(), it)]
     schedule = {"n_warmup_steps": int(warmup * n_steps), "max_value": learning_rate, "n_steps": n_steps}
     loop = with_defaults(
         Loop, n_microbatches=recipe.n_microbatches(network, batches), n_checkpoints_to_keep=2
@@ -152,9 +155,7 @@ def _train(
         train,
         loss_fn=task.loss(task.statistics(data)),
         metrics=metrics,
-        optimizer=with_defaults(
-            AdamW, clip_grad_norm=1.0, no_decay=["bias", "*norm", "head"], lr_multipliers=factors
-        ),
+        optimizer=with_defaults(AdamW, clip_grad_norm=1.0, no_decay=no_decay, lr_multipliers=factors),
         lr_schedule_fn=with_defaults(warmup_and_linear_decay, **schedule),
         steps=n_steps,
         eval_steps=None,

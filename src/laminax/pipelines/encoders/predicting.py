@@ -32,13 +32,14 @@ def predict(
     *,
     text: str | None = None,
     text_pair: str | None = None,
+    encoding: str | None = None,
 ) -> int:
     """Writes the input's rows, in order, with a `prediction` and a `score`, and counts them.
 
     A class comes with its probability, and a number with no score. A tagger gives a list of entities, and
     the probability of its least certain word. The output appears whole or not at all.
     """
-    table_format(input_path)  # A missing file is told before a model is downloaded.
+    table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
     encoder = _Encoder.open(run_or_model)
     if (task := TASKS.get(encoder.model.description.task)) is None:
         raise ConfigError(
@@ -49,7 +50,7 @@ def predict(
     encode = RowEncoder(encoder.tokenizer, columns, align=task.is_per_token)
     run = EncoderRunner(encoder.model, encoder.tokenizer, task.is_per_token)
     with (
-        open_table(input_path, columns.wanted) as table,
+        open_table(input_path, columns.wanted, encoding=encoding) as table,
         write_table(output_path, table.columns, ["prediction", "score"], source=input_path) as writer,
     ):
         for rows in in_chunks(table):
@@ -69,6 +70,7 @@ def embed(
     *,
     text: str | None = None,
     text_pair: str | None = None,
+    encoding: str | None = None,
 ) -> tuple[int, int]:
     """Streams a float32 array `[rows, width]` to a `.npy` file, whole or not at all. Returns its shape.
 
@@ -77,7 +79,7 @@ def embed(
     name = output_name(output_path, input_path)
     if not name.lower().endswith(".npy"):
         raise DataError(f"Vectors are written in NumPy's format, so {name} must end in .npy.")
-    table_format(input_path)  # A missing file is told before a model is downloaded.
+    table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
     encoder = _Encoder.open(run_or_model, embeds=True)
     settings, columns = encoder.model.description.settings, encoder.chosen(text, text_pair)
     encode, run, n_rows = (
@@ -85,7 +87,11 @@ def embed(
         EncoderRunner(encoder.model, encoder.tokenizer),
         0,
     )
-    with open_table(input_path, columns.wanted) as table, replacing(name) as file, writing(name):
+    with (
+        open_table(input_path, columns.wanted, encoding=encoding) as table,
+        replacing(name) as file,
+        writing(name),
+    ):
 
         def write_header() -> None:
             # NumPy leaves room in it for the first axis to grow.

@@ -98,7 +98,7 @@ def read_labelled(
     path: str, columns: Columns, task: str | None = None, labels: Sequence[Any] = ()
 ) -> LabelledRows:
     """A file's rows for a task. With no `task`, the file's format and its labels decide."""
-    if task is None and table_format(path) != "conll":
+    if task is None and table_format(path, encoding=columns.encoding) != "conll":
         return read_labelled_table(path, columns, None, labels)
     return get_task(task or "tagging").read(path, columns, labels)
 

@@ -166,16 +166,18 @@ class Tagging(Task):
     name, is_per_token, learning_rate_factor = "tagging", True, 2.0
 
     def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
-        if table_format(path) in ("csv", "jsonl", "xlsx"):
+        if table_format(path, encoding=columns.encoding) in ("csv", "jsonl", "xlsx"):
             raise DataError(
                 f"Tagging needs a CoNLL file, with a word and its tag on each line. {path} is a table."
             )
-        sentences = list(read_conll(path))
+        sentences = list(read_conll(path, encoding=columns.encoding))
         tags, targets = read_tags(sentences, names=[cell_text(label) for label in labels])
         if len(tags) < 2:
             raise DataError(f'Every tag in {path} is "{tags[0]}". Training needs at least two tags.')
         rows = [Row(path, it.lines[0], {"text": " ".join(it.words), _WORDS: it.words}) for it in sentences]
-        return LabelledRows(self.name, tags, Columns(text_pair=columns.text_pair), rows, targets)
+        return LabelledRows(
+            self.name, tags, Columns(text_pair=columns.text_pair, encoding=columns.encoding), rows, targets
+        )
 
     def target(self, data: LabelledRows, index: int, encoding: Encoding) -> tuple[Any, Any]:
         targets, weights = np.zeros(len(encoding.ids), int), np.zeros(len(encoding.ids))
