@@ -36,6 +36,7 @@ def test_a_language_model_reads_the_same_text_in_either_encoding(laminax, tmp_pa
         *NAMED,
     )
     own, other = (
-        laminax("eval", tmp_path / "run", *it).split()[1] for it in ([], ["--data", tmp_path / "new.txt"])
+        laminax("eval", tmp_path / "run", "--whole", *it).split()[1]
+        for it in ([], ["--data", tmp_path / "new.txt"])
     )
     assert float(own) == pytest.approx(float(other))

@@ -55,9 +55,9 @@ def predict(
     ):
         for rows in in_chunks(table):
             encodings = encode(rows)
-            for row, encoding, output in zip(rows, encodings, run(encodings), strict=True):
+            for row, tokens, output in zip(rows, encodings, run(encodings), strict=True):
                 writer.write(
-                    row.cells, *task.predict(row, row.text(columns.text), encoding, output, encoder.labels)
+                    row.cells, *task.predict(row, row.text(columns.text), tokens, output, encoder.labels)
                 )
     encode.report()
     return writer.n_rows
