@@ -109,7 +109,7 @@ def count(tree: Tree) -> int:
 
 
 def inner_product(left: Tree, right: Tree) -> jax.Array:
-    """The dot product, in float32, of two trees seen as long vectors.
+    """The dot product, in float32, of two trees seen as long vectors of real numbers.
 
     >>> float(inner_product((1.0, [2.0]), (3.0, [4.0])))
     11.0
@@ -120,6 +120,8 @@ def inner_product(left: Tree, right: Tree) -> jax.Array:
 
 @jax.jit  # So that leaves of one shape share one trace.
 def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(left) or jnp.iscomplexobj(right):
+        return jnp.vdot(left, right).real.astype(jnp.float32)
     return jnp.sum(jnp.asarray(left, jnp.float32) * jnp.asarray(right, jnp.float32))
 
 

@@ -170,5 +170,9 @@ def _init_new_layers(result: Layer, model: Layer, copies: dict[int, Layer], rng:
     for kind in tree.KINDS:
         dropped = own(model, kind, lambda it: id(copies[id(it)]) not in kept)
         wanted = shapes.signature(own(result, kind, lambda it: id(it) in new))
-        fitting = [path for path in wanted if path in dropped and dropped[path].shape == wanted[path].shape]
+        fitting = [
+            path
+            for path in wanted
+            if path in dropped and not loading.misfits({path: wanted[path]}, {path: dropped[path]})
+        ]
         tree.assign(result, kind, {path: loading.converted(dropped[path], wanted[path]) for path in fitting})

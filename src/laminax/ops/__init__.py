@@ -12,6 +12,7 @@ from laminax.ops.attention import (
     split_heads,
 )
 from laminax.ops.norms import layer_norm, rms_norm
+from laminax.ops.policy import plain_formulas
 from laminax.ops.products import contract, matmul, upcast
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "layer_norm",
     "matmul",
     "merge_heads",
+    "plain_formulas",
     "rms_norm",
     "split_heads",
     "upcast",

@@ -119,10 +119,11 @@ def attend_causally(
 ) -> Heads:
     """`attend`, with each position seeing itself and those before it."""
     length, width = queries.shape[-2:]
-    if weight_dropout is None and _suits_cudnn(queries, values):
+    is_plain = policy.current().is_plain
+    if weight_dropout is None and not is_plain and _suits_cudnn(queries, values):
         return _attend_by_cudnn(queries, keys, values)
     # An export's length is symbolic.
-    if callable(weight_dropout) or not isinstance(length, int) or length <= blockwise.TILE:
+    if is_plain or callable(weight_dropout) or not isinstance(length, int) or length <= blockwise.TILE:
         is_visible = jnp.arange(length) <= jnp.arange(length)[:, None]
         return attend(queries, keys, values, is_visible, weight_dropout)
     keys, values = (jnp.repeat(x, queries.shape[-3] // x.shape[-3], axis=-3) for x in (keys, values))

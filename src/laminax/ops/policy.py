@@ -15,6 +15,7 @@ class Policy(NamedTuple):
     mode: str | None = None  # None leaves each layer in the mode that it was built with.
     precision: str = "float32"
     watched: frozenset[int] = frozenset()  # The `id` of each layer whose output `capture` wants.
+    is_plain: bool = False  # No kernel with a gradient of its own is used.
 
 
 # Not a ContextVar: jit, checkpoint and cond would replay a trace made under another policy.
@@ -32,9 +33,28 @@ def check(mode: str | None = None, precision: str | None = None) -> None:
 
 
 def using(
-    mode: str | None = None, precision: str | None = None, watched: frozenset[int] = frozenset()
+    mode: str | None = None,
+    precision: str | None = None,
+    watched: frozenset[int] = frozenset(),
+    is_plain: bool = False,
 ) -> AbstractContextManager[None]:
     """Overrides the mode and the precision, where they are given, and watches more layers."""
     check(mode, precision)
     now = current()
-    return _policy(Policy(mode or now.mode, precision or now.precision, now.watched | watched))
+    return _policy(
+        Policy(mode or now.mode, precision or now.precision, now.watched | watched, now.is_plain or is_plain)
+    )
+
+
+def plain_formulas() -> AbstractContextManager[None]:
+    """Within it, no result comes from a kernel that has only a reverse-mode gradient, so `jax.jvp` works.
+
+    >>> from laminax import layers as tl
+    >>> stack = tl.ReversibleSerial(tl.ReversibleHalfResidual(tl.Negate()))
+    >>> with plain_formulas():
+    ...     float(jax.jvp(lambda x: stack((0.0, x))[0], (1.0,), (1.0,))[1])
+    -1.0
+
+    That concerns long or cuDNN attention, `precision="bfloat16"` and reversible stacks, which get slower.
+    """
+    return using(is_plain=True)

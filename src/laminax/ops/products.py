@@ -30,7 +30,9 @@ def contract(subscripts: str, left: jax.Array, right: jax.Array) -> jax.Array:
 
     Under the bfloat16 policy the operands are rounded, forward and backward, and summed in float32.
     """
-    if policy.current().precision == "bfloat16":
+    if (chosen := policy.current()).precision == "bfloat16":
+        if chosen.is_plain:
+            return _rounded_einsum(subscripts, left, right)
         return _rounded_contract(subscripts, left.astype(jnp.float32), right.astype(jnp.float32))
     return jnp.einsum(subscripts, left, right)
 

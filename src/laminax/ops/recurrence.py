@@ -1,9 +1,9 @@
 """Recurrences: running a gated cell along a sequence, with as little as possible inside the loop.
 
 Each gate of such a cell starts from `x @ input_kernel + bias + operand @ recurrent_kernel`. The first two
-terms are computed for all positions at once. So is the recurrent kernel's gradient: the sum's cotangent
-is also that of its first terms, which the backward loop gives anyway, so one product with the operands
-after the loop replaces a small one, and an addition the size of the kernel, at every position.
+terms are computed for all positions at once. So is the recurrent kernel's derivative: a change in it acts
+as a change of `operand @ change` in the first terms. For the gradient, one product with the operands after
+the loop then replaces a small one, and an addition the size of the kernel, at every position.
 """
 
 import functools
@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from laminax.ops import policy
-from laminax.ops.products import contract, matmul
+from laminax.ops.products import matmul
 from laminax.shapes import Features, Sequences
 
 Arrays = tuple[jax.Array, ...]
@@ -66,7 +66,7 @@ def unroll(
     step: Step, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks
 ) -> tuple[Any, Arrays]:
     """The outputs and the last state. Sequences are `[length, batch, width]`."""
-    return _unroll(step, policy.current().precision, projections, state, kernels, masks)
+    return _unroll(step, policy.current(), projections, state, kernels, masks)
 
 
 def _loop(step: Step, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks) -> Any:
@@ -84,31 +84,26 @@ def _loop(step: Step, projections: Arrays, state: Arrays, kernels: Arrays, masks
     return (outputs, state), operands
 
 
-# The precision is an argument because JAX may trace a gradient's rules after the call's policy has ended.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _unroll(step: Step, precision: str, *arguments: Any) -> Any:
-    with policy.using(precision=precision):
+# The policy is an argument because JAX may trace a derivative's rule after the call's policy has ended.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _unroll(step: Step, call_policy: policy.Policy, *arguments: Any) -> Any:
+    with policy.using(*call_policy):
         return _loop(step, *arguments)[0]
 
 
-def _forward(
-    step: Step, precision: str, projections: Arrays, state: Arrays, kernels: Arrays, masks: Masks
-) -> Any:
-    loop = functools.partial(_loop, step, kernels=kernels, masks=masks)
-    with policy.using(precision=precision):
-        result, pull_back, operands = jax.vjp(loop, projections, state, has_aux=True)
-    return result, (pull_back, operands)
-
-
-def _backward(step: Step, precision: str, saved: Any, grad: Any) -> Any:
-    pull_back, operands = saved
-    projection_grads, state_grads = pull_back(grad)
-    with policy.using(precision=precision):
-        kernel_grads = tuple(
-            contract("ri,ro->io", *(jax.lax.collapse(it, 0, 2) for it in pair))
-            for pair in zip(operands, projection_grads, strict=True)
+@_unroll.defjvp
+def _unroll_jvp(step: Step, call_policy: policy.Policy, primals: Any, tangents: Any) -> Any:
+    (projections, state, kernels, masks), (projection_changes, state_changes, kernel_changes, _) = (
+        primals,
+        tangents,
+    )
+    with policy.using(*call_policy):
+        loop = functools.partial(_loop, step, kernels=kernels, masks=masks)
+        result, linear, operands = jax.linearize(loop, projections, state, has_aux=True)
+        changes = tuple(
+            change + jax.jvp(functools.partial(matmul, operand), (kernel,), (kernel_change,))[1]
+            for change, operand, kernel, kernel_change in zip(
+                projection_changes, operands, kernels, kernel_changes, strict=True
+            )
         )
-    return projection_grads, state_grads, kernel_grads, None
-
-
-_unroll.defvjp(_forward, _backward)
+    return result, linear(changes, state_changes)

@@ -123,6 +123,9 @@ def _in_policy_precision(convolve: Any, x: jax.Array, kernel: jax.Array) -> jax.
     if policy.current().precision != "bfloat16":
         return convolve(x, kernel)
 
+    if policy.current().is_plain:
+        return convolve(*(it.astype(jnp.bfloat16).astype(jnp.float32) for it in (x, kernel)))
+
     @jax.custom_vjp
     def rounded(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return convolve(x, kernel, preferred_element_type=jnp.float32)

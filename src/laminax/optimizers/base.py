@@ -130,12 +130,13 @@ class Optimizer:
         """One step for a tree of weights: the new weights, the new slots, and two norms.
 
         `gradients_l2` is taken before clipping and `weights_l2` after the step. Both leave out frozen
-        weights, whose gradients are never read and may be absent.
+        weights, whose gradients are never read and may be absent. As in Optax, a complex weight's gradient is
+        the conjugate of what `jax.grad` gives.
         """
         weights = trees.named_leaves(weight_tree)
         slots_by_path = dict(zip(weights, _unpack(weight_tree, slots), strict=True))
         moving = self._moving(weights)
-        grads = _gradients_of(moving, grad_tree)
+        grads = _gradients_of(moving, jax.tree.map(_as_real, grad_tree))
         # Float32 whether traced or not, so that a step gives the same numbers with and without jit.
         params = {
             name: jnp.float32(value) if isinstance(value, float) else value
@@ -148,6 +149,7 @@ class Optimizer:
             grads = {path: grad * scale for path, grad in grads.items()}
 
         for path, (weight, slot) in self._update_all(step, grads, moving, slots_by_path, params).items():
+            weight = jax.lax.complex(*weight) if jnp.iscomplexobj(weights[path]) else weight
             weights[path] = self._like(weights[path], weight, f"the weight {path}")
             slots_by_path[path] = self._like(slots_by_path[path], slot, f"the slots of {path}")
 
@@ -189,7 +191,7 @@ class Optimizer:
     def _moving(self, weights: ByPath) -> ByPath:
         """The weights that a step changes. Integers have no gradient, so they stay as they are."""
         return {
-            path: jnp.asarray(weights[path], jnp.promote_types(dtype, jnp.float32))
+            path: _as_real(jnp.asarray(weights[path], jnp.promote_types(dtype, jnp.float32)))
             for path in self.trainable(weights)
             if jnp.issubdtype(dtype := jnp.result_type(weights[path]), jnp.inexact)
         }
@@ -209,6 +211,11 @@ class Optimizer:
     def _store(self, slots: Slots) -> None:
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(slots)):
             self.slots = slots
+
+
+def _as_real(array: Array) -> Array:
+    """A complex array as its real and imaginary parts, on a new first axis, so that any rule applies."""
+    return jnp.stack([array.real, array.imag]) if jnp.iscomplexobj(array) else array
 
 
 def _as_patterns(owner: object, name: str, value: Any) -> tuple[str, ...]:

@@ -13,8 +13,8 @@ from laminax.checkpoints import Checkpoint
 from laminax.checkpoints.store import TRAX_FILE
 from laminax.config import configurable
 from laminax.errors import ConfigError
-from laminax.layers import Layer
-from laminax.layers.base import loading
+from laminax.layers import BatchNorm, Dropout, Layer
+from laminax.layers.base import loading, tree
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import Cadence
 from laminax.supervised.evaluation import Evaluator
@@ -103,7 +103,10 @@ class Loop(Trainer):
             callbacks=callbacks,
             progress=progress,
         )
+        eval_model = None if eval_model is model else eval_model
         self._model, self._eval_model = model, eval_model
+        self._eval_copies: Any = None  # Of the model's layers, once `eval_model` has been asked for.
+        _set_modes(model, eval_model)
         self._which_task = which_task or (lambda step: step % len(self.tasks))
         self._placement = Placement(n_devices, model_axis_size, sharding)
         key = seed_everything(random_seed)
@@ -137,9 +140,17 @@ class Loop(Trainer):
 
     @property
     def eval_model(self) -> Layer:
-        """The `eval_model` that was given, or else the model, with the current weights."""
+        """The `eval_model` that was given, or else the model in `eval` mode, with the current weights."""
+        if self._eval_model is None and self._eval_copies is None:
+            self._eval_copies = tree.copies_of(self._model)
+            tree.set_eval_mode(self._eval_copies[id(self._model)])
         self._publish()
-        return self._eval_model or self._model
+        return self._eval_model or self._eval_copies[id(self._model)]
+
+    def _publish(self) -> None:
+        super()._publish()
+        for layer in tree.layers(self._model) if self._eval_copies else ():
+            self._eval_copies[id(layer)]._stored = layer._stored
 
     def status(self) -> Mapping[str, float]:
         recent = {**self._logged.get("train", (0, {}))[1], **self._monitors[0].tally.values()}
@@ -250,6 +261,18 @@ def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
         )
     if not tasks or not all(isinstance(task, TrainTask) for task in tasks):
         raise ConfigError(f"Loop needs one TrainTask or several, got {tasks!r}.")
+
+
+def _set_modes(model: Layer, eval_model: Layer | None) -> None:
+    for layer in tree.layers(model):
+        if layer._trains_again:
+            layer._built_mode, layer._trains_again = "train", False
+    for layer, path in tree.walk(eval_model) if eval_model else ():
+        if layer.mode == "train" and (
+            isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.rate)
+        ):
+            logger.warning('eval_model is evaluated with %s in train mode. Set its mode to "eval".', path)
+            break
 
 
 def _merged(of_tasks: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -7,7 +7,7 @@ from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint
 from laminax.config import bindings
 from laminax.layers import Layer
-from laminax.layers.base import loading
+from laminax.layers.base import loading, tree
 from laminax.models import Pretrained
 from laminax.runs.record import TRAIN
 from laminax.runs.run import Run
@@ -28,7 +28,8 @@ def load(
 
     Args:
         run: The run's folder. Its `config.gin` rebuilds the model; the bindings in force stay as they are.
-        model: The model to load into, in the modes that it has. A run that was built in Python needs one.
+        model: The model to load into, which a run that was built in Python needs. A `Loop` that trains it
+            further puts it back in `train` mode.
         step: Another checkpoint: its step, or "best".
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
         overrides: Gin bindings to rebuild the model with.
@@ -50,6 +51,7 @@ def load_checkpoint(
     if averaged:
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
+    tree.set_eval_mode(model)
     return model
 
 

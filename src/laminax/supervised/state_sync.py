@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from laminax import trees
+from laminax import ops, trees
 from laminax.checkpoints import Checkpoint
 from laminax.errors import CheckpointError, ConfigError, as_list
 from laminax.layers import Layer
@@ -90,6 +90,7 @@ class StateSync:
     def restore(self, checkpoint: Checkpoint, with_new_optimizer: Collection[int] = ()) -> None:
         """The model's weights and state must fit. Slots that do not are started afresh."""
         self.reclaim()
+        checkpoint = loading.with_current_paths(self._model, checkpoint)
         problems = loading.misfits(self.state.weights, checkpoint.weights)
         problems += loading.misfits(self.state.layer_state, trees.under("model", checkpoint.state))
         if problems:
@@ -116,7 +117,7 @@ class StateSync:
         weights, zero = self._model.named_weights(), jax.device_put(np.int32(0))
         tasks = tuple(TaskState(zero, {}, **self._values_of_loss(step)) for step in self._steps)
         is_averaged = self._steps[0].ema_decay is not None
-        average = {path: weight.astype(np.float32) for path, weight in weights.items() if is_averaged}
+        average = {path: ops.upcast(weight) for path, weight in weights.items() if is_averaged}
         state = TrainState(zero, key, weights, self._model.named_state(), tasks, average)
 
         def with_slots(state: TrainState) -> TrainState:

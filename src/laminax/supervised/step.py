@@ -201,6 +201,8 @@ class TrainStep:
             grads, counted, layer_state, found = _accumulate(
                 differentiate, batch, self.n_microbatches, layer_state, key
             )
+        # JAX's gradient of a complex weight is the conjugate of the direction of ascent.
+        grads = {path: it.conj() if jnp.iscomplexobj(it) else it for path, it in grads.items()}
         return counted.value + side_outputs.total_loss(found), grads, layer_state, found
 
     def _averaged(self, state: TrainState, weights: Named) -> Named:

@@ -16,6 +16,9 @@ from laminax.trees import Tree
 _TRACED_HINT = "forward is traced: use jax.numpy for NumPy, and jnp.where or Cond to branch on a value."
 
 
+_FORWARD_MODE_HINT = "Call the model under `with laminax.ops.plain_formulas():`."
+
+
 def building_line(layer: Node) -> str:
     """The user's file and line that is building this layer; empty if a command or a trainer is."""
     caller = inspect.currentframe()
@@ -72,6 +75,7 @@ def naming(layer: Node, inputs: Tree) -> Iterator[None]:
             problem, cause = not_initialized(), error
         else:
             hint = _TRACED_HINT if isinstance(error, jax.errors.JAXTypeError) else ""
+            hint = _FORWARD_MODE_HINT if "forward-mode" in str(error) else hint
             text = str(error).partition("\n")[0] if hint else error
             problem = LayerError(f"failed with {type(error).__name__}: {text}{_raising_line(error)}", hint)
             cause = error

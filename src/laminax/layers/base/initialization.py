@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import set_current_trace, take_current_trace
 
 from laminax import shapes
 from laminax.errors import ConfigError, LayerError
@@ -35,6 +36,8 @@ class InitTrace:
         self, root: Node, key: Any = _ANY_KEY, shapes_only: Callable[[Node], bool] | None = None
     ) -> None:
         self.root, self._key, self._shapes_only = root, random.raw_key(key), shapes_only
+        with take_current_trace() as self._outer_trace:  # Where a traced key is valid.
+            self._is_traced = frames.has_tracers(key)
         self._paths: dict[int, str] = {}
         self._placeholders: dict[int, tuple[jax.Array, ShapeDtype]] = {}
 
@@ -90,7 +93,6 @@ class InitTrace:
 
     def _set_up(self, layer: Node, input_signature: Tree) -> None:
         given = {kind: own for kind, own in layer._stored.items() if not tree.is_empty(own)}
-        key = random.derive(self._key, zlib.crc32(f"{self.path_of(layer)}".encode()))
 
         def set_up(key: Any) -> dict[tree.Kind, Tree]:
             with frames.setting(frames.call, frames.Call(layer, key)):
@@ -99,7 +101,9 @@ class InitTrace:
 
         before, layer._is_initialized = layer._stored, True
         try:
-            with jax.core.eval_context(), frames.setting(frames.frame, None):
+            outside = set_current_trace(self._outer_trace) if self._is_traced else jax.core.eval_context()
+            with outside, frames.setting(frames.frame, None):
+                key = random.derive(self._key, zlib.crc32(f"{self.path_of(layer)}".encode()))
                 if self._shapes_only and self._shapes_only(layer):
                     values_set = shapes.signature(_abstractly_if_possible(set_up, key))
                 else:
@@ -137,7 +141,11 @@ def initialize(layer: Node, input_signature: Tree, key: Callable[[], jax.Array],
             inner._is_initialized &= not reset
         try:
             with jax.core.eval_context():
-                InitTrace(layer, key()).trace(layer, input_signature)
+                seed = np.asarray(random.raw_key(key()))
+                for inner, path in tree.walk(layer):
+                    if reset or inner._init_seed is None:
+                        inner._init_seed = seed, path
+                InitTrace(layer, seed).trace(layer, input_signature)
         except LayerError as error:
             # A lone layer may be set up with no signature, or compute with NumPy, which cannot be traced.
             is_untraceable = input_signature is None or isinstance(error.__cause__, jax.errors.JAXTypeError)
@@ -145,6 +153,19 @@ def initialize(layer: Node, input_signature: Tree, key: Callable[[], jax.Array],
                 raise
         calls.named(layer, "weights")  # Finds a duplicate path now, not at the first checkpoint.
     layer._input_signature = shapes.signature(input_signature)
+
+
+def traced_values(root: Node, input_signature: Tree, key: Any, reset: bool) -> tuple[Tree, Tree]:
+    """What `init` returns for a traced key. They are made on a copy, since a layer cannot keep tracers."""
+    scratch = tree.copies_of(root)[id(root)]
+    if not reset and calls.named(root, "weights") and not any(it._needs_init for it in tree.layers(root)):
+        raise ConfigError(
+            f"{root.name} has its weights already, so every key would give those. Pass reset=True."
+        )
+    for layer in tree.layers(scratch) if reset else ():
+        layer._stored, layer._is_initialized = dict.fromkeys(tree.KINDS, tree.EMPTY), False
+    InitTrace(scratch, key).trace(scratch, input_signature)
+    return frames.nested(scratch, "weights"), frames.nested(scratch, "state")
 
 
 @contextlib.contextmanager

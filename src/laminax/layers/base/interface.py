@@ -1,6 +1,8 @@
 """`Layer`: a description of a pure function, and the weights that `init` made for it."""
 
 import random as python_random
+import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +41,7 @@ class Layer(Node):
     """
 
     _rng: jax.Array | None = None
+    _n_calls: list[int] | None = None  # A cell, so that counting sets no attribute.
 
     def __init__(
         self,
@@ -55,13 +58,23 @@ class Layer(Node):
 
     @property
     def mode(self) -> str:
-        """The mode of the call, if it chose one, and otherwise the mode that the layer was built with."""
+        """The call's mode, if it chose one, and otherwise the layer's. Setting it reaches sublayers."""
         return self._mode
 
     @mode.setter
     def mode(self, mode: str) -> None:
-        for layer in tree.layers(self) if self._is_transparent else [self]:
-            layer._mode = mode
+        # A constructor that notes its own mode leaves the sublayers in those that it built them with.
+        caller = sys._getframe(1)
+        if (
+            not self._is_transparent
+            and caller.f_code.co_name == "__init__"
+            and caller.f_locals.get("self") is self
+        ):
+            self._mode = mode
+            return
+        policy.check(mode)
+        for layer in tree.layers(self):
+            layer._mode, layer._trains_again = mode, False
 
     @property
     def weights(self) -> Tree:
@@ -86,7 +99,7 @@ class Layer(Node):
 
     @property
     def rng(self) -> jax.Array:
-        """Inside the layer's methods, a key that no other call gets; outside, its calls' default key."""
+        """Inside the layer's methods, a key that no other call gets; outside, the seed of its calls' keys."""
         call, frame = frames.running(self), frames.frame.get()
         if call and call.key is None and frame:
             call.key = frame.next_key()
@@ -98,7 +111,7 @@ class Layer(Node):
         if call := frames.running(self):
             call.key = rng
         else:
-            self._rng = rng
+            self._rng, self._n_calls = rng, [0]
 
     def named_weights(self) -> dict[str, jax.Array]:
         """Every weight under its path, such as `block_3/attention/query/kernel`."""
@@ -120,15 +133,15 @@ class Layer(Node):
         mode: str | None = None,
         precision: str | None = None,
     ) -> Any:
-        """Runs the layer, by default on its own weights, state and key, and keeps the new state."""
+        """Runs the layer, by default on its own weights and state with a new key. Keeps the new state."""
         frame = frames.frame.get()
         is_covered = frame is not None and frame.covers(self)
         if is_covered and all(option is None for option in (weights, state, rng, mode, precision)):
             return calls.run(self, x)
         if frame and not is_covered and weights is None:
             self._require_registered(x)
-        if rng is None and frame:
-            rng = frame.next_key()
+        if rng is None:
+            rng = frame.next_key() if frame else _nth_key(*self._count_call())
         outputs, new_state = self.forward_with_state(x, weights, state, rng, mode=mode, precision=precision)
         if is_covered or not (frame or frames.has_tracers(new_state)):
             frames.distribute(self, "state", new_state)
@@ -173,13 +186,16 @@ class Layer(Node):
     ) -> tuple[Tree, Tree]:
         """Gives weights and state to the layers that have none, or to all if `reset`, and returns them.
 
-        Each layer's key derives from `rng` and its path. With no `rng`, Python's `random` picks one.
+        Each layer's key derives from `rng` and its path. With no `rng`, Python's `random` picks one. Under
+        `jit`, `vmap` or `eval_shape`, where `rng` is traced, it only returns them, and the layers keep none.
         """
 
         def key() -> jax.Array:
             chosen = self._rng if rng is None else rng
             return random.get_prng(python_random.getrandbits(31)) if chosen is None else chosen
 
+        if frames.has_tracers(rng) and not frames.init_trace.get():
+            return initialization.traced_values(self, input_signature, rng, reset)
         initialization.initialize(self, input_signature, key, reset)
         return frames.nested(self, "weights"), frames.nested(self, "state")
 
@@ -224,6 +240,16 @@ class Layer(Node):
         lines = [f"  {line}\n" for layer in shown for line in repr(layer).splitlines()]
         return self.name + counts + ("[\n" + "".join(lines) + "]" if lines else "")
 
+    def _count_call(self) -> tuple[jax.Array | np.ndarray, int]:
+        """The seed of this layer's plain calls, and a number that is new for each."""
+        if self._n_calls is None:
+            self._n_calls = [0]
+        self._n_calls[0] += 1
+        if self._rng is not None:
+            return self._rng, self._n_calls[0] - 1
+        key, path = self._init_seed or (np.zeros(2, np.uint32), "")
+        return key, zlib.crc32(path.encode()) + self._n_calls[0] & 0x7FFFFFFF
+
     def _require_registered(self, inputs: Any) -> None:
         for layer in tree.layers(self):
             if jax.tree.leaves(layer._stored) or (layer._needs_init and not layer._is_transparent):
@@ -247,6 +273,11 @@ class Layer(Node):
             frames.distribute(self, kind, value)
         else:
             frames.write(self, kind, value)
+
+
+def _nth_key(seed: jax.Array, number: int) -> jax.Array:
+    """The first call after `rng` is set gets that very key."""
+    return random.derive(seed, number) if number else seed
 
 
 def to_list(outputs: Any) -> Any:

@@ -1,10 +1,14 @@
 """Saving a model's arrays by path, and loading them from our files or Trax's: all of them or none."""
 
+import dataclasses
+import functools
 import logging
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from laminax import checkpoints, shapes, trees
@@ -21,14 +25,57 @@ Arrays = Mapping[str, Any]
 
 
 def misfits(wanted: Arrays, given: Arrays) -> list[str]:
-    """A line for each array that is missing, extra or of another shape."""
+    """A line for each array that is missing, extra, misshapen, or beyond what the model's dtype holds."""
     lines = [f"missing: {path}" for path in wanted if path not in given]
     lines += [f"extra: {path}" for path in given if path not in wanted]
-    return lines + [
-        f"misshapen: {path} is {list(given[path].shape)}, but the model needs {list(leaf.shape)}"
-        for path, leaf in wanted.items()
-        if path in given and tuple(given[path].shape) != tuple(leaf.shape)
-    ]
+    found = (_misfit(path, given[path], leaf) for path, leaf in wanted.items() if path in given)
+    return lines + list(filter(None, found))
+
+
+def _misfit(path: str, array: Any, like: Any) -> str | None:
+    if tuple(array.shape) != tuple(like.shape):
+        return f"misshapen: {path} is {list(array.shape)}, but the model needs {list(like.shape)}"
+    if array.dtype == like.dtype or np.can_cast(array.dtype, like.dtype):
+        return None
+    values = np.asarray(array)
+    if np.iscomplexobj(values) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
+        is_kept = False
+    else:
+        with np.errstate(all="ignore"):
+            cast = values.astype(like.dtype)
+        # A float may be rounded, but may not overflow.
+        is_inexact = jnp.issubdtype(like.dtype, jnp.inexact)
+        is_kept = bool((np.isfinite(cast) == np.isfinite(values) if is_inexact else cast == values).all())
+    return (
+        None
+        if is_kept
+        else f"mistyped: {path} has {array.dtype} values that the model's {like.dtype} cannot hold"
+    )
+
+
+def with_current_paths(model: Node, saved: checkpoints.Checkpoint) -> checkpoints.Checkpoint:
+    """Format 1 numbered a layer that was given a name, if its class took that in, say, `**kw`."""
+    old_walk = tree.walk(model, functools.partial(tree.segment_of, as_in_format_1=True))
+    paths = {old: new for (_, old), (_, new) in zip(old_walk, tree.walk(model), strict=True)}
+
+    def is_used(layer_paths: Iterable[str]) -> bool:
+        return any(
+            trees.under(path, saved.weights) or trees.under(f"model/{path}", saved.state)
+            for path in layer_paths
+        )
+
+    if is_used(set(paths.values()) - paths.keys()) or not is_used(paths.keys() - set(paths.values())):
+        return saved
+    longest_first = "|".join(map(re.escape, sorted(filter(None, paths), key=len, reverse=True)))
+    pattern = re.compile(rf"^((?:model|average|tasks/\d+/slots)/)??({longest_first})(?=/)")
+    weights, state = (
+        {
+            pattern.sub(lambda found: (found[1] or "") + paths[found[2]], name): it
+            for name, it in arrays.items()
+        }
+        for arrays in (saved.weights, saved.state)
+    )
+    return dataclasses.replace(saved, weights=weights, state=state)
 
 
 def converted(array: Any, like: Any) -> jax.Array:
@@ -62,7 +109,7 @@ def load_arrays(
             fitting = {
                 path: converted(given[path], leaf)
                 for path, leaf in wanted.items()
-                if path in given and tuple(given[path].shape) == tuple(leaf.shape)
+                if path in given and not _misfit(path, given[path], leaf)
             }
             if problems and not fitting and kind == "weights":
                 raise CheckpointError(f"No weight in {source} fits the model:{as_list(problems)}")
@@ -145,6 +192,9 @@ def load_checkpoint(
     input_signature: Tree = None,
     partial: bool = False,
 ) -> None:
+    if not isinstance(saved, TraxCheckpoint):
+        saved = with_current_paths(model, saved)
+
     def arrays(kind: tree.Kind, wanted: Arrays) -> Arrays | None:
         if kind == "state" and weights_only:
             return None

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 
@@ -69,12 +69,20 @@ class Node:
     _sublayers: Sequence[Any] = ()
     _sublayers_to_print: Sequence[Any] | None = None
     _built_mode, _built_at = "train", ""
+    _init_seed: tuple[Any, str] | None = None  # The key that `init` was given, and the layer's path then.
+    _given_name: str | None = None
+    _trains_again = False  # Loading put it in `eval` mode, which training it undoes.
     _is_initialized = False
     _input_signature: Tree = None
     _n_in: Any = _SetByConstructor()
     _n_out: Any = _SetByConstructor()
     _name: Any = _SetByConstructor()
     _stored: Any = _SetByConstructor()  # Its own weights and state, when no call is running.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        layer = super().__new__(cls)
+        layer._given_name = kwargs.get("name")  # Whatever the constructor calls its keyword arguments.
+        return layer
 
     # What a subclass defines.
 

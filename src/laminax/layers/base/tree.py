@@ -21,7 +21,7 @@ KINDS: tuple[Kind, Kind] = ("weights", "state")
 EMPTY: tuple[()] = ()
 
 
-def walk(root: Node) -> Iterator[tuple[Any, str]]:
+def walk(root: Node, segment: Callable[[Node], tuple[str, bool]] | None = None) -> Iterator[tuple[Any, str]]:
     """Each layer once, parents first, with the path of its first use."""
     seen: set[int] = set()
 
@@ -29,7 +29,7 @@ def walk(root: Node) -> Iterator[tuple[Any, str]]:
         if id(layer) in seen:
             return
         seen.add(id(layer))
-        word, is_numbered = segment_of(layer)
+        word, is_numbered = (segment or segment_of)(layer)
         if is_numbered:
             ordinals[word] += 1
             word = f"{word}_{ordinals[word] - 1}"
@@ -46,12 +46,13 @@ def layers(root: Node) -> list[Any]:
     return [layer for layer, _ in walk(root)]
 
 
-def segment_of(layer: Node) -> tuple[str, bool]:
+def segment_of(layer: Node, as_in_format_1: bool = False) -> tuple[str, bool]:
     """The word that a layer adds to paths, if any, and whether an ordinal follows it."""
     if layer._path_segment:
         return layer._path_segment
     is_named = layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_")
-    if is_named and not _fixes_the_name(type(layer).__init__):
+    is_given = layer._given_name == layer.name and not as_in_format_1
+    if is_named and (is_given or not _fixes_the_name(type(layer).__init__)):
         return layer.name, False
     if layer._is_transparent:
         return "", False
@@ -183,3 +184,10 @@ def rebind(layer: Node, substitutes: Mapping[int, Node]) -> None:
     kept = [it for it in vars(layer).values() if it is layer._stored or not isinstance(it, containers)]
     memo = {id(it): it for it in (*kept, *layers_in(vars(layer)))} | dict(substitutes) | {id(layer): layer}
     vars(layer).update(copy.deepcopy(vars(layer), memo))
+
+
+def set_eval_mode(root: Node) -> None:
+    """Puts the layers that are in `train` mode in `eval` mode, until they are trained again."""
+    for layer in layers(root):
+        if layer._built_mode == "train":
+            layer._built_mode, layer._trains_again = "eval", True

@@ -1,13 +1,17 @@
 """Combinators that change how one layer runs, not what it computes."""
 
 import functools
+import itertools
 import math
 import numbers
+import operator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from laminax.config import configurable
+from laminax.fastmath import random
 from laminax.layers.base import Layer, frames, side_outputs, tree
 from laminax.layers.base.caches import Cursor
 from laminax.layers.base.node import POSITIONWISE, Traits
@@ -43,24 +47,52 @@ class Accelerate(Wrapper):
 
     _unwrapped = tree.KINDS
 
+    _snapshot: "_Snapshot | None" = None
+
     def __init__(self, layer: Layer, n_devices: int | None = None) -> None:
         super().__init__(layer)
+
+    def __call__(
+        self,
+        x: Any = (),
+        weights: Tree = None,
+        state: Tree = None,
+        rng: jax.Array | None = None,
+        **options: Any,
+    ) -> Any:
+        if frames.frame.get() or weights is not None or state is not None or any(options.values()):
+            return super().__call__(x, weights, state, rng, **options)
+        # The usual call opens no frame, and walks the layers only after one of them has changed.
+        if self._snapshot is None or not self._snapshot.is_current():
+            self._snapshot = _Snapshot(self.sublayer)
+        owner = self.sublayer if self._rng is None else self
+        seed, number = owner._count_call() if rng is None else (rng, 0)
+        held = self._snapshot
+        outputs, new_state, found = self._compiled(held.settings, x, held.weights, held.state, seed, number)
+        if new_state is not None and not frames.has_tracers(new_state):
+            self.state = new_state
+        side_outputs.emit(found)
+        return outputs
 
     def forward(self, inputs: Any) -> Any:
         if frames.init_trace.get() or frames.has_tracers((inputs, self.weights)):
             return self.sublayer(inputs)
-        outputs, self.state, found = self._compiled(
-            _settings(self), inputs, self.weights, self.state, self.rng
-        )
+        settings = _settings(self.sublayer)
+        outputs, new_state, found = self._compiled(settings, inputs, self.weights, self.state, self.rng, 0)
+        if new_state is not None:
+            self.state = new_state
         side_outputs.emit(found)
         return outputs
 
     @functools.cached_property
     def _compiled(self) -> Any:
         @functools.partial(jax.jit, static_argnums=0)
-        def run(settings: tuple[Any, ...], *arguments: Any) -> Any:
+        def run(settings: str, inputs: Any, weights: Tree, state: Tree, seed: jax.Array, number: Any) -> Tree:
+            key = jnp.where(number == 0, random.raw_key(seed), random.derive(seed, number))
             with side_outputs.collecting() as found:
-                return *self.sublayer.pure_fn(*arguments), found
+                outputs, new_state = self.sublayer.pure_fn(inputs, weights, state, key)
+            is_same = list(map(id, jax.tree.leaves(state))) == list(map(id, jax.tree.leaves(new_state)))
+            return outputs, None if is_same else new_state, found
 
         return run
 
@@ -73,13 +105,28 @@ class Accelerate(Wrapper):
         self.state = state
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_compiled"}
+        return {key: value for key, value in vars(self).items() if key not in ("_compiled", "_snapshot")}
 
 
-def _settings(root: Layer) -> tuple[Any, ...]:
+def _settings(root: Layer) -> str:
     """What users may set between calls, and a compiled call would not see: modes and dropout rates."""
-    rates = ((layer, getattr(layer, "rate", None)) for layer, _ in tree.walk(root))
-    return tuple((layer.mode, rate if isinstance(rate, numbers.Real) else None) for layer, rate in rates)
+    rates = ((layer, getattr(layer, "rate", None)) for layer in tree.layers(root))
+    return repr(
+        [(layer._built_mode, rate if isinstance(rate, numbers.Real) else None) for layer, rate in rates]
+    )
+
+
+class _Snapshot:
+    """A model's arguments for a compiled call, which hold until an attribute of any of its layers is set."""
+
+    def __init__(self, root: Layer) -> None:
+        self.settings, self.weights, self.state = _settings(root), root.weights, root.state
+        self._attributes = [vars(layer).values() for layer in tree.layers(root)]
+        self._values = list(itertools.chain(*self._attributes))
+
+    def is_current(self) -> bool:
+        now = list(itertools.chain(*self._attributes))
+        return len(now) == len(self._values) and all(map(operator.is_, now, self._values))
 
 
 @configurable

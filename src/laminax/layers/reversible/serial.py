@@ -68,7 +68,8 @@ class ReversibleSerial(Serial, ReversibleLayer):
         run = jax.custom_vjp(self._run_steps, nondiff_argnums=(0,))
         run.defvjp(self._forward_pass, self._backward_pass)
         # The custom backward pass would ignore the gradient of a captured output.
-        keeps = self._keep_activations or not policy.current().watched.isdisjoint(map(id, layers[1:]))
+        keeps = self._keep_activations or policy.current().is_plain
+        keeps |= not policy.current().watched.isdisjoint(map(id, layers[1:]))
         stack = jax.tree.map(_out_of_half_precision, as_stack(inputs))
         # The policy is an argument because JAX may trace both passes after the call has returned.
         stack, self.state, found = (self._run_steps if keeps else run)(
