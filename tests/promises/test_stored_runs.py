@@ -4,10 +4,11 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 from laminax.checkpoints.content import FORMAT_VERSION
-from tests.promises import stored_runs
+from tests.promises import further_runs, stored_runs
 
 
 @pytest.mark.parametrize("name", stored_runs.RUNS)
@@ -25,3 +26,15 @@ def test_a_stored_run_opens_resumes_and_gives_what_it_gave(version, name, tmp_pa
     assert warnings[0].endswith(f"{name} from step {stored_runs.RUNS[name][1]}.")
     assert "afresh" not in caplog.text and "no effect" not in caplog.text
     assert stored_runs.final_weights(name) == pytest.approx(recorded["final_weights"], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", further_runs.RUNS)
+def test_further_runs_of_format_1_open_and_resume_without_their_source(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stored_runs.STORED / "format_1_further", tmp_path / "copy"))
+    recorded = json.loads(Path("recorded.json").read_text())[name]
+
+    roughly = jax.tree.map(lambda it: it if isinstance(it, str) else pytest.approx(it, rel=1e-4), recorded)
+    assert further_runs.outputs(name) == roughly["outputs"]
+
+    further_runs.train(name)
+    assert further_runs.final_weights(name) == roughly["final_weights"]
