@@ -36,6 +36,7 @@ nav:
   - from-trax.md
   - files.md
   - checkpoints.md
+  - trust.md
   - performance.md
   - architecture.md
   - contributing.md

@@ -4,6 +4,7 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from laminax.arguments import PathLike
 from laminax.errors import LaminaxError
@@ -43,6 +44,17 @@ def reason(error: BaseException) -> str:
     if isinstance(error, KeyError):
         return f"it lacks {error}"[:300]
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__)[:300].rstrip(".")
+
+
+def require_file_inside(folder: Path, path: Path, kind: type[LaminaxError]) -> None:
+    """Refuses a path that leaves a run's folder, by its name or through a link, or is no ordinary file."""
+    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
+        raise kind(
+            f"{path} leads out of {folder}, and a run is read only from its own folder. If you trust that "
+            "file, put a copy of it there."
+        )
+    if not os.path.isfile(path):
+        raise kind(f"{path} is missing, or is not an ordinary file.")
 
 
 def unpacking_limit(path: PathLike) -> int:

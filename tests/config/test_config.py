@@ -74,9 +74,12 @@ def test_the_record_holds_values_that_gin_would_leave_out():
     assert snapshot.unstored(text) == [f"{__name__}.takes_anything.extra"]
 
 
-def test_a_run_folder_is_never_imported_from(tmp_path):
-    (tmp_path / "planted_module.py").write_text("raise SystemExit")
-    (tmp_path / "config.gin").write_text("import planted_module")
+@pytest.mark.parametrize("folder", [".", "sub"])
+def test_a_run_folder_is_never_imported_from(tmp_path, folder):
+    (tmp_path / folder).mkdir(exist_ok=True)
+    (tmp_path / folder / "planted_module.py").write_text("raise SystemExit")
+    (tmp_path / folder / "more.gin").write_text("import planted_module")
+    (tmp_path / "config.gin").write_text(f"include '{folder}/more.gin'")
     (tmp_path / "metrics.jsonl").touch()
     with pytest.raises(ConfigError, match="No module named 'planted_module'"):
         config.parse(tmp_path / "config.gin")

@@ -1,5 +1,7 @@
 """Runs that began with a pretrained model, after they have moved and the model has gone."""
 
+import gzip
+import pickle
 import shutil
 
 import jax
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from laminax import config, models, pipelines
+from laminax import config, load, models, pipelines
 from laminax import layers as tl
 from laminax.data import Inputs
 from laminax.pipelines import training
@@ -99,3 +101,22 @@ def test_a_users_model_round_a_bert_is_exported(tmp_path):
     exported = jax.export.deserialize(bytearray((tmp_path / "model.jax").read_bytes()))
     expected = jax.jit(lambda inputs: trained(inputs, mode="eval"))(batch[:3])
     np.testing.assert_allclose(exported.call(*batch[:3]), expected, atol=1e-5)
+
+
+def test_an_earlier_step_opens_after_the_source_was_renamed(run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "run")
+    (tmp_path / "text.txt").write_text(TEXT)
+    samples.write_gpt2(tmp_path / "gpt2")
+    training.configure("gpt2_finetune", [tmp_path / "text.txt"], bindings(tmp_path, 2))
+    train(copy)
+    np.testing.assert_equal(load(copy, step=1).named_weights(), Run.open(run).read().weights)
+
+
+def test_a_converted_run_needs_no_source(tmp_path):
+    weights = models.from_pretrained(source := samples.write_gpt2(tmp_path / "gpt2"))[0].named_weights()
+    saved = {"step": 0, "flat_weights": [np.asarray(it) for it in weights.values()], "flat_state": []}
+    (tmp_path / "model.pkl.gz").write_bytes(gzip.compress(pickle.dumps(saved)))
+    overrides = "train.model = @GPT2", f"GPT2.init_checkpoint = '{source}'"
+    pipelines.convert(tmp_path / "model.pkl.gz", tmp_path / "run", overrides=overrides)
+    shutil.rmtree(source)
+    np.testing.assert_equal(load(tmp_path / "run").named_weights(), jax.device_get(weights))

@@ -30,7 +30,8 @@ SMALL_DQN = [
 
 def assert_resumes_from_its_checkpoint(run):
     saved = Run.open(run).read()
-    with Run.open(run).configured():
+    with config.isolated():
+        config.parse(run / "config.gin")
         agent = rl.DQN(output_dir=run, progress=False)
     held = agent.state.beside_weights() | trees.named_leaves({"memory": agent.memory})
     jax.tree.map(assert_array_equal, (agent.state.weights, held), (saved.weights, saved.state))

@@ -4,43 +4,31 @@ import contextlib
 import copy
 import functools
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import gin
 from gin import config as internals
 
-from laminax.config.registry import selector_of, unlocked
+from laminax.config import stores
+from laminax.config.registry import selector_of
+from laminax.config.stores import OVERRIDES
 from laminax.errors import ConfigError
-
-OVERRIDES: set[tuple[str, str, str]] = set()  # Given beside a config: scope, configurable and argument.
 
 
 @contextlib.contextmanager
 def isolated(*, inherit: bool = False) -> Iterator[None]:
-    """Starts from no bindings, unless it inherits them, and afterwards puts back those that there were."""
-    stores: list[Any] = [
-        internals._CONFIG,
-        internals._OPERATIVE_CONFIG,
-        internals._IMPORTS,
-        internals._SINGLETONS,
-        OVERRIDES,
-    ]
-    saved = [store.copy() for store in stores]
-    inherited = {key: dict(bound) for key, bound in internals._CONFIG.items() if inherit}
+    """Starts from no bindings, unless it inherits them, and afterwards puts back those that there were.
+
+    Other threads keep the bindings that they have. To take these along, start one in a copy of the
+    context: `Thread(target=contextvars.copy_context().run, args=[work])`.
+    """
+    inherited = {key: dict(bound) for key, bound in internals._CONFIG.copy().items() if inherit}
     still_unused = unused() if inherit else []
-    try:
-        for store in stores:
-            store.clear()
+    with stores.private():
         internals._CONFIG.update(inherited)
         OVERRIDES.update(still_unused)
-        with unlocked():
-            yield
-    finally:
-        for store, contents in zip(stores, saved, strict=True):
-            store.clear()
-            store.update(contents)
+        yield
 
 
 def bind(key: str, value: Any) -> None:
@@ -62,7 +50,7 @@ def with_defaults(function: Callable[..., Any], **defaults: Any) -> Callable[...
 
 def function_of(key: str) -> Callable[..., Any] | None:
     """The configurable that a binding refers to, uncalled even if the binding calls it."""
-    return gin.get_configurable(name) if (name := referent(key)) else None
+    return reference.scoped_configurable_fn if (reference := _reference(key)) else None
 
 
 def written(key: str) -> Any:
@@ -97,27 +85,13 @@ def value(key: str, default: Any = None) -> Any:
     return default if written(key) is None else copy.deepcopy(written(key))  # Which follows references.
 
 
-@contextlib.contextmanager
-def naming_what_is_undefined() -> Iterator[None]:
-    """For a config that was read leniently, whose unknown names fail only when they are needed."""
-    try:
-        yield
-    except ValueError as error:
-        if not (found := re.search(r"No configurable matching reference '@([\w./]+)", str(error))):
-            raise
-        raise ConfigError(
-            f'The run needs "{found[1]}", which is not defined. Bring it with --import FILE, under the name '
-            "that the file had in training."
-        ) from None
-
-
 def unused() -> list[tuple[str, str, str]]:
     """Those of the bindings given beside a config, not in it, that no call has received so far."""
 
     def owner(scope: str, selector: str) -> str:
         return scope if selector == "gin.macro" else selector  # A macro's name is its scope.
 
-    received = {(owner(*key), it) for key, used in internals._OPERATIVE_CONFIG.items() for it in used}
+    received = {(owner(*key), it) for key, used in internals._OPERATIVE_CONFIG.copy().items() for it in used}
     return [
         (scope, selector, argument)
         for scope, selector, argument in sorted(OVERRIDES)
@@ -128,11 +102,18 @@ def unused() -> list[tuple[str, str, str]]:
 
 def referent(key: str) -> str | None:
     """The scoped name of the configurable that a binding refers to with `@`, through any macros."""
-    bound = written(key)
+    return "/".join(reference.config_key).lstrip("/") if (reference := _reference(key)) else None
+
+
+def _reference(key: str) -> Any:
+    bound, macros = written(key), set()
     while isinstance(bound, internals.ConfigurableReference):
         scope, selector = bound.config_key
         if selector != "gin.macro":
-            return f"{scope}/{selector}".lstrip("/")
+            return bound
+        if scope in macros:
+            raise ConfigError(f"The macro %{scope} is defined by itself.")
+        macros.add(scope)
         bound = written(f"%{scope}")
     return None
 

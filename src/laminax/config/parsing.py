@@ -7,7 +7,7 @@ import io
 import os
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ import gin
 from gin import config as internals  # gin has no public way to list its names; its version is pinned.
 
 from laminax.arguments import PathLike
-from laminax.config.bindings import OVERRIDES
 from laminax.config.importing import importing_from
 from laminax.config.registry import original_error
+from laminax.config.stores import OVERRIDES
 from laminax.errors import ConfigError, did_you_mean
 
 SHIPPED = Path(__file__).parents[1] / "configs"
@@ -62,9 +62,20 @@ def register_everything() -> None:
         importlib.import_module(f"laminax.{package}")
 
 
-def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ...] = ()) -> None:
+def parse_file(path: Path, including: tuple[Path, ...] = ()) -> None:
     if path.resolve() in including:
         raise ConfigError(f"{path} includes itself.")
+    n_lines = 0
+    with _importing_beside(path.parent, including):
+        for index, piece in enumerate(_INCLUDE.split(read_text(path))):
+            if index % 2:
+                parse_file(_find(piece, path.parent), (*including, path.resolve()))
+            else:
+                parse_text("\n" * n_lines + piece, path)
+                n_lines += piece.count("\n")
+
+
+def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
@@ -72,14 +83,7 @@ def parse_file(path: Path, skip_unknown: bool = False, including: tuple[Path, ..
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not a gin file: it is not UTF-8 or UTF-16 text.") from None
-    n_lines = 0
-    with _importing_beside(path.parent):
-        for index, piece in enumerate(_INCLUDE.split(re.sub(r"\r\n?", "\n", text))):
-            if index % 2:
-                parse_file(_find(piece, path.parent), skip_unknown, (*including, path.resolve()))
-            else:
-                parse_text("\n" * n_lines + piece, path, skip_unknown)
-                n_lines += piece.count("\n")
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def _find(name: str, folder: Path) -> Path:
@@ -92,19 +96,29 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-def _importing_beside(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """Lets a config import the modules beside it. A run folder may come from anyone, so it cannot."""
-    is_run = any((folder / name).exists() for name in ("checkpoints", "metrics.jsonl"))
+def _importing_beside(folder: Path, including: tuple[Path, ...]) -> contextlib.AbstractContextManager[None]:
+    """Lets a config import the modules beside it. A run may come from anyone, so its files cannot."""
+    folders = [folder, *(path.parent for path in including)]
+    is_run = any((it / name).exists() for it in folders for name in ("checkpoints", "metrics.jsonl"))
     return contextlib.nullcontext() if is_run or folder == SHIPPED else importing_from(folder)
 
 
-def parse_text(text: str, path: Path | None = None, skip_unknown: bool = False) -> None:
+def parse_text(text: str, path: Path | None = None) -> None:
+    with gin_source(text, path) as source:
+        gin.parse_config(source)
+
+
+@contextlib.contextmanager
+def gin_source(text: str, path: Path | None) -> Iterator[Any]:
+    """The text for gin to parse, with Trax's names as ours. An error in parsing it is explained."""
     text_as_ours = _STRING_OR_TRAX_NAME.sub(_our_name, _TRAX_IMPORT.sub("", text))
     source: Any = io.StringIO(_BARE_CONSTANT.sub(r"\1lr_schedules.constant", text_as_ours))
     source.name = str(path or "binding")
     try:
-        gin.parse_config(source, skip_unknown)
-    except (SyntaxError, tokenize.TokenError, ValueError, KeyError, ImportError) as error:
+        yield source
+    except ConfigError:
+        raise
+    except (SyntaxError, tokenize.TokenError, ValueError, KeyError, ImportError, RecursionError) as error:
         lines = re.findall(r'" ?,? line (\d+)\n', str(error))
         if isinstance(error, tokenize.TokenError):
             lines = [error.args[1][0]]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -25,6 +26,7 @@ _PUBLIC_MODULES = {
     "laminax.supervised.loop": "laminax.supervised.training",
     "laminax.supervised.tasks": "laminax.supervised.training",
 }
+_REGISTERING = threading.RLock()  # Registering changes gin's global flags for a moment.
 
 
 def configurable(target: Target) -> Target:
@@ -36,7 +38,8 @@ def configurable(target: Target) -> Target:
     >>> greeting()
     'hello'
     """
-    with unlocked(), _allowing_redefinition():  # A subpackage may be first used after `gin.finalize()`.
+    # A subpackage may be first used after `gin.finalize()`.
+    with _REGISTERING, _unlocked(), _allowing_redefinition():
         registered: Any = gin.configurable(module=_public_module(target.__module__))(target)
     if isinstance(registered, type):
         registered.__init__ = _keeping_errors(registered.__init__)  # type: ignore[misc]
@@ -49,7 +52,7 @@ def _public_module(module: str) -> str:
 
 
 @contextlib.contextmanager
-def unlocked() -> Iterator[None]:
+def _unlocked() -> Iterator[None]:
     """`gin.unlock_config`, which by itself does not lock again after an exception."""
     unlocking = gin.unlock_config()
     unlocking.__enter__()

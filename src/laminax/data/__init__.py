@@ -29,6 +29,8 @@ from laminax.data.transforms import (
 from laminax.data.translation import ParallelTextInputs, parallel_text_inputs
 from laminax.data.vocabularies import Tokenize, detokenize, tokenize, vocab_size
 
+_NAMEABLE_FOR = "evaluating"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "TFDS",
     "AddLossWeights",

@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -200,8 +201,8 @@ class Prefetched(Stream):
         if self._closed:
             raise StopIteration
         self._worker = self._worker or ThreadPoolExecutor(1, "laminax-prefetch")
-        while len(self._ahead) <= self._n_prefetch:
-            self._ahead.append(self._worker.submit(_fetch, self._upstreams[0]))
+        while len(self._ahead) <= self._n_prefetch:  # The context brings this thread's gin bindings.
+            self._ahead.append(self._worker.submit(copy_context().run, _fetch, self._upstreams[0]))
         try:
             item, self._state = self._ahead[0].result()
         except Exception:  # The end of the data too.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from laminax.arguments import PathLike
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.data.streams import Example, Mapped, Source, State, Stream, part_of
 from laminax.errors import ConfigError, DataError, import_extra
 from laminax.files import failing_as
@@ -88,6 +88,11 @@ def TFDS(
         raise ConfigError(f"TFDS needs eval_holdout_size to be a fraction below 1, got {eval_holdout_size}.")
     if n_hosts not in (None, 1) and host_id not in range(n_hosts or 0):
         raise ConfigError(f"TFDS needs a host_id below n_hosts ({n_hosts}), got {host_id}.")
+    # A data set's description can make the library import a module.
+    if data_dir:
+        trust.require_users_choice(data_dir, "read a TensorFlow data set from")
+    if ".." in dataset_name or Path(dataset_name).anchor:
+        trust.require_users_choice(dataset_name, "read the TensorFlow data set")
     folder = _prepared_folder(dataset_name, data_dir)
     tfds = import_extra("tensorflow_datasets", "tensorflow", "TFDS")
     with _reading(folder):

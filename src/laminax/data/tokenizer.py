@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from laminax.arguments import PathLike
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.data.output_files import replacing, writing
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
@@ -91,6 +91,7 @@ class Tokenizer:
 
 
 @configurable
+@trust.nameable("building")
 class ByteTokenizer:
     """UTF-8 bytes as ids. It needs no file.
 

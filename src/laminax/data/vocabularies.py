@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from laminax.arguments import PathLike, require_counts
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.data.streams import Example, Stage, change_parts
 from laminax.data.text_files import open_text
 from laminax.data.tokenizer import ByteTokenizer, Tokenizer, checked_id, encoding_with
@@ -99,6 +99,7 @@ def detokenize(
 
 
 @configurable
+@trust.nameable("building")
 def vocab_size(
     vocab_type: str = "subword",
     vocab_file: OptionalPath = None,

@@ -168,6 +168,8 @@ from laminax.layers.reversible.steps import (
 )
 from laminax.layers.spatial_gating import GatedMLPBlock, SpatialProjection
 
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "EMPTY_STATE",
     "EMPTY_WEIGHTS",

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from laminax.arguments import PathLike
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.errors import CheckpointError, ConfigError
 from laminax.fastmath import random
 
@@ -141,6 +141,8 @@ def InitializerFromFile(path: PathLike) -> Initializer:
     """The array in a `.npy` file, which must have the shape asked for."""
 
     def initialize(shape: Sequence[int], rng: jax.Array) -> jax.Array:
+        if trust.current_purpose() == "building" and not trust.is_users_choice(path):
+            return filled(shape, np.nan)  # The run's checkpoint is about to replace it.
         try:
             values = np.lib.format.open_memmap(path, mode="r")
         except (OSError, ValueError, EOFError) as error:

@@ -25,6 +25,8 @@ from laminax.models.rl import Policy, PolicyAndValue, Quality, Value
 from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM
 
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "BERT",
     "GPT2",

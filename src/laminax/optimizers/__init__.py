@@ -7,6 +7,8 @@ from laminax.optimizers.optax_wrapper import OptaxOptimizer
 from laminax.optimizers.sgd import SGD, SGLD, Lion, Momentum
 from laminax.optimizers.sm3 import SM3
 
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "SGD",
     "SGLD",

@@ -14,8 +14,9 @@ from laminax.checkpoints.trax_files import TraxCheckpoint
 from laminax.config import bindings, snapshot
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Layer
-from laminax.layers.base import loading
+from laminax.layers.base import frames, loading
 from laminax.models import Pretrained, save_jax_export, save_pretrained
+from laminax.models.pretrained import source_record
 from laminax.runs.folder import RunFolder
 from laminax.runs.record import TRAIN, RunRecord
 from laminax.runs.run import Run
@@ -41,7 +42,7 @@ def convert(
     if not isinstance(saved, TraxCheckpoint):
         raise CheckpointError(f"{checkpoint} is already in laminax's format.")
 
-    with config.isolated():
+    with config.isolated(), frames.setting(source_record.active, source_record.Imports()) as imports:
         config.parse(config_name, overrides)
         if (constructor := bindings.value(f"{TRAIN}.model")) is None:
             raise ConfigError(
@@ -53,9 +54,9 @@ def convert(
         config_text = snapshot.text()
 
     with writing(folder), atomic.scratch_folder(folder) as scratch:
-        RunFolder(scratch).write_text(
-            RunFolder.RECORD, RunRecord(given_in_python=snapshot.unstored(config_text)).to_json()
-        )
+        sources = {name: description for name, description, _ in imports.models}
+        record = RunRecord(given_in_python=snapshot.unstored(config_text), imported_models=sources)
+        RunFolder(scratch).write_text(RunFolder.RECORD, record.to_json())
         RunFolder(scratch).write_text(RunFolder.CONFIG, config_text)
         store = CheckpointStore(scratch)
         store.save(_at_step_zero(model))

@@ -7,7 +7,7 @@ from typing import Any
 
 from laminax import config
 from laminax.arguments import PathLike
-from laminax.config import bindings
+from laminax.config import bindings, stores
 from laminax.errors import ConfigError, DataError
 from laminax.layers import WeightedCategoryCrossEntropy
 from laminax.pipelines import agents, training, translation
@@ -50,7 +50,7 @@ def evaluate(
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
         return agents.evaluate(run, n_episodes, gif, overrides, step)
     model = runs.load_checkpoint(opened, opened.read(step), overrides=overrides)
-    with opened.recalling_imports(models=False), opened.configured():
+    with opened.recalling_imports(models=False), opened.configured(purpose="evaluating"):
         steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
         config.parse(None, overrides)
         if tuning and not whole:
@@ -58,7 +58,7 @@ def evaluate(
         else:
             inputs, loss, metrics = _inputs(opened, data, whole, encoding), WeightedCategoryCrossEntropy, None
         n_batches = bindings.value(f"{TRAIN}.eval_steps")
-        is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in bindings.OVERRIDES)
+        is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in stores.OVERRIDES)
         if (
             getattr(inputs, "has_finite_eval", False)
             and not is_overridden

@@ -153,7 +153,7 @@ def _pairs(run: PathLike, translator: TextModel, data: Sequence[PathLike] | None
     if data is not None:
         with config.isolated():
             return parallel_text_inputs(data, data, **settings).eval_pairs
-    with Run.open(run).configured():
+    with Run.open(run).configured(purpose="evaluating"):
         inputs = configured_inputs(tokenizer=translator.tokenizer)
     if not hasattr(inputs, "eval_pairs"):
         raise ConfigError(f"{run} keeps no evaluation sentences. Give a source file and a reference file.")

@@ -12,6 +12,8 @@ from laminax.rl.jax_envs import JaxEnv
 from laminax.rl.ppo import PPO, PPOJointLoss
 from laminax.rl.rollouts import Box, Discrete, Environments, Rollout
 
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "A2C",
     "DQN",

@@ -1,11 +1,13 @@
 """Gymnasium's environments, stepped on the host."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from laminax.config import trust
 from laminax.errors import ConfigError, DataError, MissingExtraError, import_extra
 from laminax.rl.rollouts import Environments, PolicyFn, Rollout, for_environment, is_a
 from laminax.shapes import ShapeDtype
@@ -83,6 +85,12 @@ class GymnasiumEnvironments(Environments):
 
 def registered(name: str, options: Mapping[str, Any]) -> Any:
     """One copy of the environment that Gymnasium knows by this name."""
+    module, has_module, _ = name.partition(":")  # Gymnasium imports the module in "module:Env-v0".
+    if has_module and module not in sys.modules and not trust.is_users_choice(name):
+        raise ConfigError(
+            f"The run's environment {name!a} needs the module {module!a}, but opening a run imports nothing. "
+            "If you trust that module, bring it with --import."
+        )
     gymnasium = _gymnasium(name)
     try:
         with _naming_missing_packages(name):

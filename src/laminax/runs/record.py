@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from laminax.checkpoints.content import FORMAT_VERSION
 from laminax.config import bindings, snapshot
@@ -86,18 +86,32 @@ class RunRecord:
             statistics = {"spread": bindings.written("laminax.pipelines.RelativeSquaredError.spread")}
             fields["fine_tuning"] = {name: bindings.written(key) for name, key in keys.items()}
             fields["fine_tuning"]["statistics"] = statistics
-        return cls._from_fields(fields)
+        # JSON refuses a reference, which a later copy of the record would evaluate.
+        return cls._from_fields(json.loads(json.dumps(fields, default=_refuse_reference)))
 
     @classmethod
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         if tuning := fields["fine_tuning"]:
-            fields["fine_tuning"] = FineTuning(**tuning | {"description": from_stored(tuning["description"])})
+            fields["fine_tuning"] = FineTuning(
+                **tuning | {"description": _description(tuning["description"])}
+            )
         models, tokenizers = fields.pop("imported_models"), fields.pop("imported_tokenizers")
         return cls(
-            imported_models={name: from_stored(it) for name, it in models.items()},
+            imported_models={name: _description(it) for name, it in models.items()},
             imported_tokenizers={name: ImportedTokenizer(**it) for name, it in tokenizers.items()},
             **fields,
         )
+
+
+def _refuse_reference(value: Any) -> NoReturn:
+    raise ValueError(f"it has {value!r} in place of a plain value")
+
+
+def _description(stored: Any) -> Description:
+    """Its settings go to a constructor, and so must not send that to a source."""
+    if "init_checkpoint" in (description := from_stored(stored)).settings:
+        raise ValueError("the settings of a model in it name an init_checkpoint, which a run never records")
+    return description
 
 
 def bound_data_paths() -> list[str]:

@@ -13,9 +13,11 @@ from laminax import config
 from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint
 from laminax.checkpoints.failures import reading
-from laminax.config import bindings, parsing
+from laminax.config import parsing, trust
+from laminax.config.run_config import RunConfigReader
 from laminax.data.tokenizer import FILE_NAME, Tokenizer
 from laminax.errors import CheckpointError
+from laminax.files import require_file_inside
 from laminax.layers.base.frames import setting
 from laminax.models.pretrained import source_record
 from laminax.models.pretrained.family import get_family
@@ -29,6 +31,7 @@ class Run:
     def __init__(self, path: PathLike) -> None:
         self.name, self.folder = os.fspath(path), RunFolder(path)
         self.path, self.store = self.folder.path, CheckpointStore(self.folder.path)
+        self._told_of_modules: set[str] = set()
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -49,13 +52,21 @@ class Run:
     @functools.cached_property
     def record(self) -> RunRecord:
         """Empty for a run that a `Loop` wrote by itself."""
-        if (text := self.folder.read_text(RunFolder.RECORD)) is not None:
+        has_config = self._has(RunFolder.CONFIG)  # Checked in any case, since resuming copies it.
+        if self._has(RunFolder.RECORD):
             with reading(self.path / RunFolder.RECORD):
-                return RunRecord.from_json(text)
-        if (text := self.folder.read_text(RunFolder.CONFIG)) is None:
-            return RunRecord()
-        with self.configured(), reading(self.path / RunFolder.CONFIG):
-            return RunRecord.from_format_1(text)
+                return RunRecord.from_json(self.folder.read_text(RunFolder.RECORD) or "")
+        return self._record_in(RunFolder.CONFIG) if has_config else RunRecord()
+
+    def _record_in(self, config_name: str) -> RunRecord:
+        with self._bindings_of(config_name, "building"), reading(self.path / config_name):
+            return RunRecord.from_format_1(self.folder.read_text(config_name) or "")
+
+    def _has(self, name: str) -> bool:
+        """Whether the folder has this file. A link that leads out of it is refused."""
+        if exists := os.path.exists(self.path / name):
+            require_file_inside(self.path, self.path / name, CheckpointError)
+        return exists
 
     def best_step(self) -> int | None:
         """The best step, which is logged, if the run ranks its checkpoints; or else None, for the newest."""
@@ -80,30 +91,52 @@ class Run:
     def tokenizer(self, family: str | None = None) -> Any:
         """The run's own, if it has one, as the class that a pretrained family uses."""
         kind = get_family(family).tokenizer.tokenizer_class if family else Tokenizer
-        return kind.from_folder(self.path) if family or (self.path / FILE_NAME).exists() else None
+        return kind.from_folder(self.path) if self._has(FILE_NAME) or family else None
 
     @contextlib.contextmanager
-    def configured(self, step: float = math.inf, overrides: Sequence[str] = ()) -> Iterator[None]:
-        """Puts in force the bindings that the run had at `step`, then the `overrides`, and no others."""
-        if not (path := self.path / self.folder.config_at(step)).exists():
+    def configured(
+        self, step: float = math.inf, overrides: Sequence[str] = (), *, purpose: trust.Purpose = "building"
+    ) -> Iterator[None]:
+        """Puts in force the bindings that the run had at `step`, then the `overrides`, and no others.
+
+        The run's own can use only what `trust` allows for the `purpose`.
+        """
+        if not self._has(name := self.folder.config_at(step)):
             raise self.built_in_python("it has no config.gin")
-        parsing.register_everything()
-        with config.isolated(), bindings.naming_what_is_undefined():
-            parsing.parse_file(path, skip_unknown=True)
+        with self._bindings_of(name, purpose) as absent_modules:
+            for module in sorted(set(absent_modules) - self._told_of_modules):
+                self._told_of_modules.add(module)
+                logging.getLogger("laminax").warning(
+                    "The config of %s imports %s, but opening a run imports nothing. If the run needs that "
+                    "module and you trust it, bring it with --import.",
+                    *(self.name, module),
+                )
             if overrides:
                 config.parse(bindings=overrides)
             yield
 
-    def recalling_imports(self, *, models: bool) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def _bindings_of(self, config_name: str, purpose: trust.Purpose) -> Iterator[list[str]]:
+        parsing.register_everything()
+        with config.isolated(), trust.run_open_for(purpose):
+            reader = RunConfigReader(self.path, purpose)
+            reader.read(self.path / config_name)
+            yield reader.absent_modules
+
+    def recalling_imports(
+        self, *, models: bool, step: float = math.inf
+    ) -> contextlib.AbstractContextManager[Any]:
         """Takes imported tokenizers from the folder. With `models`, builds imported ones with no weights."""
+        known = self.record.imported_models if models else {}
+        if models and (name := self.folder.config_at(step)) != RunFolder.CONFIG:
+            known = known | self._record_in(name).imported_models  # Format 1 noted them in each config.
         noted, own = self.record.imported_tokenizers, self.record.imported_tokenizers and self.tokenizer()
         tokenizers = {
             name: (it.family, self.tokenizer(it.family))
             for name, it in noted.items()
             if own and checksum(own) == it.checksum
         }
-        imports = source_record.Imports(self.record.imported_models if models else {}, tokenizers)
-        return setting(source_record.active, imports)
+        return setting(source_record.active, source_record.Imports(known, tokenizers))
 
     def built_in_python(self, reason: str) -> CheckpointError:
         return CheckpointError(

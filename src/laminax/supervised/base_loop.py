@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import Checkpoint, CheckpointStore, save_file
 from laminax.checkpoints.store import read_any
+from laminax.config import trust
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.runs.folder import RunFolder
 from laminax.supervised import hosts, interrupts
@@ -35,6 +36,7 @@ class BaseLoop(abc.ABC):
 
     stride = 1  # How far one `_take_step` moves `step`.
     metric_names: list[str] | None = None  # Of an "eval" line, if they are known beforehand.
+    _IGNORED_ON_OPENING = ("output_dir", "callbacks")  # A run's config cannot bind these; see `config.trust`.
 
     def __init__(
         self,
@@ -50,6 +52,10 @@ class BaseLoop(abc.ABC):
         callbacks: Sequence[Any] | None = None,
         progress: bool = True,
     ) -> None:
+        if trust.current_purpose() and output_dir is not None:
+            raise ConfigError(
+                f"Opening a run writes nothing, but its config gives a loop the folder {output_dir}."
+            )
         self.step, self.history = 0, History()
         self.folder = None if output_dir is None else RunFolder(output_dir)
         self.output_dir = None if output_dir is None else os.path.expanduser(output_dir)

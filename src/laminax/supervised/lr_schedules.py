@@ -11,6 +11,8 @@ from laminax.arguments import require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError, did_you_mean
 
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = [
     "ReduceOnPlateau",
     "Schedule",

@@ -45,8 +45,10 @@ def load_checkpoint(
     overrides: Sequence[str] = (),
 ) -> Layer:
     if model is None:
-        with run.recalling_imports(models=True), run.configured(checkpoint.step, overrides):
-            model = _rebuilt(run)
+        step = checkpoint.step
+        with run.recalling_imports(models=True, step=step), run.configured(step, overrides):
+            # Laying the model out calls its initializers, so the run is still open for that.
+            return load_checkpoint(run, checkpoint, _rebuilt(run), averaged)
     if averaged:
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")

@@ -259,11 +259,12 @@ def _describe_run(
 ) -> None:
     """Writes the record, the bindings and the tokenizer. An agent has no `data`."""
     imports = source_record.current()
+    earlier = Run(folder.path).record.imported_models if old_config else {}  # Older steps still need them.
     record = RunRecord(
         is_agent=data is None,
         data_paths=[path for path in bound_data_paths() if os.path.exists(os.path.expanduser(path))],
         given_in_python=snapshot.unstored(new_config),
-        imported_models={name: description for name, description, _ in imports.models},
+        imported_models=earlier | {name: description for name, description, _ in imports.models},
         imported_tokenizers={
             name: ImportedTokenizer(family, checksum(it)) for name, (family, it) in imports.tokenizers.items()
         },

@@ -10,7 +10,7 @@ from typing import Any
 from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import Unembedding
 from laminax.layers.base import tree
@@ -31,6 +31,7 @@ _FREE_SETTINGS = ("dropout", "attention_dropout", "embedding_dropout", "shift", 
 
 
 @configurable
+@trust.nameable(None)
 def from_pretrained(
     name_or_path: PathLike,
     head: str | HeadLayer | None = None,
@@ -94,6 +95,7 @@ def from_arguments(constructor: Callable[..., Any], family: Family, arguments: d
         settings = _overridden(family, known.settings, constructor, arguments, name)
         model = Pretrained(dataclasses.replace(known, settings=settings), mode, head=head)
     else:
+        trust.require_users_choice(name, "load the weights of")
         found, settings = read_config(source := sources.find(checkpoint))
         if found.name != family.name:
             raise ConfigError(f"{name} is a {found.name} model, which {constructor.__name__} cannot load.")

@@ -13,6 +13,7 @@ from laminax.arguments import PathLike
 from laminax.checkpoints import hub_files, tensorflow_files
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.failures import reading
+from laminax.config import trust
 from laminax.errors import CheckpointError
 
 # Beside a tokenizer's vocabulary, these are all that is read before the weights.
@@ -99,7 +100,18 @@ def find(name_or_path: PathLike, revision: str | None = None) -> Source:
         raise CheckpointError(
             f'There is no folder "{name}", and a Hugging Face name looks like "google-bert/bert-base-cased".'
         )
-    return _on_hub(name, revision)
+    return _on_hub(name, revision) if trust.is_users_choice(name) else _in_cache(name, revision)
+
+
+def _in_cache(name: str, revision: str | None) -> Source:
+    """For a run that is being opened, which may download nothing."""
+    import huggingface_hub
+
+    if not isinstance(
+        file := huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision), str
+    ):
+        raise trust.refusal(name, "download")
+    return Source(name, Path(file).parent)
 
 
 def _on_disk(name: str, path: Path) -> Source:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
 from laminax.errors import CheckpointError, ConfigError
@@ -175,6 +175,7 @@ class _Checked(Indexed):
 
 
 @configurable
+@trust.nameable("evaluating")
 def labelled_inputs(
     train_path: str,
     path: str | None,

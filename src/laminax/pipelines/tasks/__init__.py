@@ -6,6 +6,8 @@ import pkgutil
 from laminax.pipelines.rows import Columns, LabelledRows, read_labelled_table
 from laminax.pipelines.tasks.base import Task, register_task
 
+_NAMEABLE_FOR = "evaluating"  # By the config of a run that is opened; see `config.trust`.
+
 __all__ = ["Columns", "LabelledRows", "Task", "read_labelled_table", "register_task"]
 
 for _module in pkgutil.iter_modules(__path__):

@@ -1,0 +1,72 @@
+"""Giving a thread bindings of its own, although gin keeps them in global variables.
+
+Each of those variables is replaced by a proxy for whichever store the current context has.
+"""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import gin
+from gin import config as internals
+
+_EMPTY_STORES: dict[str, Callable[[], Any]] = {
+    "_CONFIG": dict,
+    "_OPERATIVE_CONFIG": dict,
+    "_IMPORTS": set,
+    "_SINGLETONS": dict,
+    "_PARSE_CONTEXTS": lambda: [internals.ParseContext()],
+}
+_own: ContextVar[dict[str, Any] | None] = ContextVar("gin_stores", default=None)
+
+
+def _forwarded(operation: Callable[..., Any]) -> Any:
+    return lambda proxy, *args: operation(proxy._current(), *args)
+
+
+class _Proxy:
+    """The context's own store of this name if it has one, and otherwise the process's."""
+
+    def __init__(self, name: str, shared: Any) -> None:
+        self._name, self._shared = name, shared
+
+    def _current(self) -> Any:
+        return self._shared if (own := _own.get()) is None else own[self._name]
+
+    __class__ = property(_forwarded(type))  # gin asks whether its config is a Mapping.
+    __getattr__, __repr__, __eq__ = map(_forwarded, (getattr, repr, operator.eq))
+    __iter__, __len__, __contains__ = map(_forwarded, (iter, len, operator.contains))
+    __getitem__ = _forwarded(operator.getitem)
+    __setitem__ = _forwarded(operator.setitem)
+    __delitem__ = _forwarded(operator.delitem)
+    __reduce_ex__ = _forwarded(lambda store, protocol: (type(store), (store.copy(),)))
+
+
+# The bindings that were given beside a config, not in it: their scope, configurable and argument.
+OVERRIDES: Any = _Proxy("overrides", set())
+
+
+def _is_locked() -> bool:
+    return internals._CONFIG_IS_LOCKED if (own := _own.get()) is None else own["_CONFIG_IS_LOCKED"]
+
+
+def _set_locked(is_locked: bool) -> None:
+    (_own.get() or vars(internals))["_CONFIG_IS_LOCKED"] = is_locked
+
+
+@contextlib.contextmanager
+def private() -> Iterator[None]:
+    """Empty, unlocked stores, which no other thread sees."""
+    for name in _EMPTY_STORES:
+        if type(store := getattr(internals, name)) is not _Proxy:
+            setattr(internals, name, _Proxy(name, store))
+    gin.config_is_locked = internals.config_is_locked = _is_locked
+    internals._set_config_is_locked = _set_locked
+    stores = {name: make() for name, make in _EMPTY_STORES.items()}
+    token = _own.set(stores | {"overrides": set(), "_CONFIG_IS_LOCKED": False})
+    try:
+        yield
+    finally:
+        _own.reset(token)
