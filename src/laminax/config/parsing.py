@@ -98,7 +98,7 @@ def _find(name: str, folder: Path) -> Path:
 
 def _importing_beside(folder: Path, including: tuple[Path, ...]) -> contextlib.AbstractContextManager[None]:
     """Lets a config import the modules beside it. A run may come from anyone, so its files cannot."""
-    folders = [folder, *(path.parent for path in including)]
+    folders = [folder, *(path.parent for path in including if path.name == "config.gin")]
     is_run = any((it / name).exists() for it in folders for name in ("checkpoints", "metrics.jsonl"))
     return contextlib.nullcontext() if is_run or folder == SHIPPED else importing_from(folder)
 

@@ -22,7 +22,7 @@ _EMPTY_STORES: dict[str, Callable[[], Any]] = {
 _own: ContextVar[dict[str, Any] | None] = ContextVar("gin_stores", default=None)
 
 
-def _forwarded(operation: Callable[..., Any]) -> Any:
+def _forwarded(operation: Any) -> Any:
     return lambda proxy, *args: operation(proxy._current(), *args)
 
 

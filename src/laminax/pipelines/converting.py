@@ -42,7 +42,7 @@ def convert(
     if not isinstance(saved, TraxCheckpoint):
         raise CheckpointError(f"{checkpoint} is already in laminax's format.")
 
-    with config.isolated(), frames.setting(source_record.active, source_record.Imports()) as imports:
+    with config.isolated(), frames.setting(source_record.active, imports := source_record.Imports()):
         config.parse(config_name, overrides)
         if (constructor := bindings.value(f"{TRAIN}.model")) is None:
             raise ConfigError(
