@@ -109,3 +109,20 @@ def describe(values: Tree) -> str:
     """Shapes and dtypes for a message: `float32[8, 64] and int32[8]`."""
     parts = [str(leaf) for leaf in jax.tree.leaves(signature(values))] or ["nothing"]
     return " and ".join([", ".join(parts[:-1]), parts[-1]]) if len(parts) > 1 else parts[0]
+
+
+def require_device_range(array: Any, error: type[Exception]) -> None:
+    """JAX keeps 32 bits of a 64-bit integer unless told otherwise, and says nothing."""
+    if (
+        array.dtype.kind in "iu"
+        and array.dtype.itemsize == 8
+        and array.size
+        and not isinstance(array, jax.Array)
+    ):
+        held = np.iinfo(jax.dtypes.canonicalize_dtype(array.dtype))
+        if array.min() < held.min or array.max() > held.max:
+            value = array.min() if array.min() < held.min else array.max()
+            raise error(
+                f"The integer {value} does not fit in {held.dtype}, as which JAX holds it. Reduce or cast "
+                "such values, or set JAX_ENABLE_X64=1."
+            )

@@ -219,3 +219,29 @@ def test_set_named_weights_sets_all_that_it_is_given_or_none():
         with pytest.raises(CheckpointError, match=message):
             tl.set_named_weights(layer, {"head/bias": np.zeros(2)} | wrong)
     assert layer.weights[1].tolist() == [1, 2] and layer.weights[1].dtype == np.float32
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_new_layers_take_the_mode_of_their_neighbours(mode):
+    other = {"train": "eval", "eval": "train"}[mode]
+    model = tl.Serial(
+        tl.Serial(tl.Dense(2, name="a"), tl.Dropout(0.5, mode=other), name="first"),
+        tl.Serial(tl.Dense(2, name="b"), tl.Dropout(0.5, mode=mode), name="second"),
+    )
+    edited = tl.replace(model, "second/b", lambda dense: [dense, tl.Dropout(0.5)])
+    assert tl.layer_at(edited, "second/b/dropout_0").mode == mode
+
+
+def test_a_model_of_trained_parts_keeps_their_weights():
+    x = np.ones((1, 3), np.float32)
+    (part := tl.Serial(tl.Dense(2, name="a"), tl.Dense(2, name="b"))).init(signature(x))
+    edited = tl.replace(tl.Serial(part, tl.Negate()), "a", lambda _: tl.Dense(2))
+    np.testing.assert_allclose(edited(x), -part(x))
+
+
+def test_a_tied_output_layer_looks_up_each_token_alone():
+    embedding, tokens = tl.Embedding(5, 2, name="table"), np.int32([[1, 2, 3]])
+    (model := tl.Serial(embedding, tl.Unembedding(embedding))).init(signature(tokens))
+    edited = tl.replace(model, "table", lambda it: [it, tl.Fn("Cumulate", lambda x: x.cumsum(axis=1))])
+    table = np.asarray(embedding.weights)
+    np.testing.assert_allclose(edited(tokens), table[tokens].cumsum(axis=1) @ table.T, atol=1e-6)

@@ -10,11 +10,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import laminax
-from laminax import checkpoints, optimizers
+from laminax import checkpoints, config, optimizers
 from laminax import layers as tl
-from laminax.errors import CheckpointError, ConfigError
+from laminax.data import Inputs
+from laminax.errors import CheckpointError, ConfigError, DataError, LayerError
 from laminax.shapes import signature
-from laminax.supervised import Loop, TrainTask
+from laminax.supervised import Loop, TrainTask, train
 
 KEY = np.array([0, 7], np.uint32)
 X = np.random.default_rng(0).normal(3, size=(8, 16)).astype(np.float32)
@@ -220,3 +221,104 @@ def test_no_chunk_is_larger_than_asked(n_rows):
     chunked = tl.Chunk(tl.Fn("Square", lambda rows: sizes.append(len(rows)) or rows**2), 4)
     assert_allclose(jax.grad(lambda x: chunked(x).sum())(x), 2 * x)
     assert max(sizes) <= 4
+
+
+def test_loading_into_a_loops_model_does_not_stop_its_training(tmp_path):
+    Loop(Noisy(), task(), output_dir=tmp_path, progress=False).run(2)
+    loop = Loop(model := Noisy(), task(), progress=False)
+    laminax.load(tmp_path, model=model)
+    loop.run(1)
+    assert model.named_state()["noisy_0/batch_norm_0/count"] == 3
+
+
+@config.configurable
+def StudentAndTeacher(mode="train"):
+    return tl.Serial(
+        tl.BatchNorm((0,), mode=mode, name="student"), tl.BatchNorm((0,), mode="eval", name="teacher")
+    )
+
+
+def test_a_rebuilt_model_trains_further_in_the_modes_that_its_run_had(tmp_path):
+    config.parse(None, ["train.model = @StudentAndTeacher"])
+    inputs = Inputs(lambda _: itertools.repeat((X, X, 1 + 0 * X)))
+    train(tmp_path, inputs=inputs, loss_fn=tl.L2Loss(), metrics={}, steps=2, eval_steps=1)
+    Loop(model := laminax.load(tmp_path), task(), progress=False).run(1)
+    assert [model.named_state()[f"{it}/count"] for it in ("student", "teacher")] == [3, 0]
+
+
+class WithClosure(tl.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.last = tl.Dense(16), tl.Dense(16)
+        self.parts = {"library": np, "call": lambda x: self.dense(x)}
+
+    def forward(self, x):
+        return self.last(self.parts["call"](x))
+
+
+def test_the_eval_model_is_the_model_itself():
+    loop = Loop(model := WithClosure(), task(), progress=False)
+    loop.run(1)
+    assert_allclose(loop.eval_model(X), model(X))
+    loop.eval_model.weights = jax.tree.map(np.zeros_like, model.weights)
+    assert not loop.eval_model(X).any() and not model(X).any()
+
+
+def test_a_closure_follows_a_replacement():
+    (model := WithClosure()).init(signature(X))
+    silent = tl.replace(model, "dense_0", lambda dense: [dense, tl.Fn("Zero", lambda x: 0 * x)])
+    assert_allclose(silent(X), np.tile(model.last.weights[1], (8, 1)))
+    assert_allclose(model(X), model.last(model.dense(X)))
+
+
+def TimesStep():
+    return tl.Serial(tl.Dense(16, name="dense"), tl.Fn("TimesStep", lambda x: x * tl.current_step()))
+
+
+def test_a_model_remembers_the_step_that_it_was_trained_to(tmp_path):
+    loop = Loop(model := TimesStep(), task(optimizers.SGD(0.0)), output_dir=tmp_path, progress=False)
+    fast, once = tl.Accelerate(loop.eval_model), tl.layer_at(model, "dense")(X)
+    for step in (2, 4):
+        loop.run(2)
+        assert_allclose(fast(X), step * once, rtol=1e-5, atol=1e-5)
+    assert_allclose(laminax.load(tmp_path, TimesStep())(X), 4 * once, rtol=1e-5, atol=1e-5)
+
+
+def test_an_integer_that_would_wrap_round_is_refused():
+    ids = np.full((8, 1), 2**32 + 3)
+    (model := tl.Embedding(10, 1)).init(signature(ids))
+    with pytest.raises(LayerError, match="4294967299 does not fit in int32"):
+        model(ids)
+    with pytest.raises(DataError, match="4294967299 does not fit in int32"):
+        Loop(model, TrainTask([(ids, X, X)], tl.L2Loss(), optimizers.SGD(0.1)))
+
+
+def test_a_pair_of_arrays_is_stacked_only_if_they_are_alike_and_then_with_a_warning(caplog):
+    def first_batch(batch):
+        return TrainTask([batch], tl.L2Loss(), optimizers.SGD(0.1)).next_batch()
+
+    ids = np.ones((8, 16), np.int32)
+    assert [it.dtype for it in first_batch(((ids, X), (X, X)))[0]] == [np.int32, np.float32]
+    assert first_batch((list(X), list(range(8))))[0].shape == (8, 16) and not caplog.text
+    assert first_batch({"views": [X, X]})[0]["views"].shape == (2, 8, 16)
+    assert "2 arrays, which is stacked" in caplog.text
+
+
+def test_an_inherited_decode_does_not_pass_for_a_new_forward():
+    class Shifted(tl.PositionalEncoding):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    (layer := Shifted(max_len=8)).init(signature(X[None]))
+    with pytest.raises(LayerError, match="the decode that it inherits would ignore"):
+        layer(X[None], mode="predict")
+
+
+def test_a_loss_and_a_logged_value_cannot_share_a_name():
+    def both(x):
+        tl.add_loss("kl", 2.0)
+        tl.log_value("kl", 10.0)
+        return x
+
+    with pytest.raises(LayerError, match='"kl" is the name of an added loss and of a logged value'):
+        Loop(tl.Serial(tl.Dense(16), tl.Fn("Both", both)), task(), progress=False).run(1)

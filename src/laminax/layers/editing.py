@@ -1,10 +1,12 @@
 """Finding, replacing and watching the layers of a model by their paths."""
 
 import collections
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from laminax import shapes, trees
 from laminax.errors import CheckpointError, ConfigError, as_list, did_you_mean
@@ -24,7 +26,7 @@ def layer_at(model: Layer, path: str) -> Any:
     >>> layer_at(FeedForward(4, 16, name="block"), "block/hidden").n_units
     16
     """
-    located = _located(model)
+    located = _layers_with_paths(model)
     found = [layer for layer, its_path in located if its_path == path.strip("/")]
     if len(found) > 1:
         raise ConfigError(f'{len(found)} layers have the path "{path}". Give each a name of its own.')
@@ -52,16 +54,24 @@ def replace(model: Model, pattern: str, fn: Callable[[Any], Any], *, rng: jax.Ar
     """
     copies = tree.copies_of(model)
     known = {id(layer): layer for layer in copies.values()}
-    replacements = {
-        id(old): _replacement(old, path, fn, copies, known)
-        for old, path in _matching(copies[id(model)], [pattern], "replace")
-    }
+    matches = _matching(copies[id(model)], [pattern], "replace")
+    with_modes = [(it, path) for it, path in tree.walk(copies[id(model)]) if "_built_mode" in vars(it)]
+    replacements = {id(old): _replacement(old, path, fn, copies, known) for old, path in matches}
+    for old, path in matches:
+        _inherit_mode(
+            [it for it in tree.layers(replacements[id(old)]) if id(it) not in known], path, with_modes
+        )
     for layer in known.values():
         if any(id(child) in replacements for child in layer.sublayers):
             tree.rebind(layer, replacements)
     result: Any = replacements.get(id(copies[id(model)]), copies[id(model)])
     if any(layer._is_initialized for layer in tree.layers(model)):
-        _init_new_layers(result, model, copies, random.get_prng(0) if rng is None else rng)
+        originals = {id(copies[id(layer)]): layer for layer in tree.layers(model)}
+        parts = [(replacements[id(old)], originals[id(old)]) for old, _ in matches]
+        # A model that was put together from trained parts has not been traced as a whole.
+        for new, old in parts if model._input_signature is None else [(result, model)]:
+            if old._input_signature is not None:
+                _init_new_layers(new, old, copies, random.get_prng(0) if rng is None else rng)
     return result
 
 
@@ -101,7 +111,9 @@ def set_named_weights(model: Layer, weights: Mapping[str, Any]) -> None:
     """
     if not (held := model.named_weights()):
         raise CheckpointError(f"{model.name} has no weights to set. Call its init first.")
-    given = {path: it if hasattr(it, "shape") else jax.numpy.asarray(it) for path, it in weights.items()}
+    given = {path: it if isinstance(it, jax.Array) else np.asarray(it) for path, it in weights.items()}
+    if wrong := [path for path, it in given.items() if it.dtype.kind in "OSU"]:
+        raise CheckpointError(f"Weights are arrays of numbers, but not those given for {', '.join(wrong)}.")
     if problems := loading.misfits({path: held[path] for path in given if path in held}, given):
         hint = "".join(did_you_mean(path, held) for path in list(given.keys() - held.keys())[:1])
         raise CheckpointError(
@@ -110,13 +122,13 @@ def set_named_weights(model: Layer, weights: Mapping[str, Any]) -> None:
     tree.assign(model, "weights", {path: loading.converted(it, held[path]) for path, it in given.items()})
 
 
-def _located(model: Layer) -> list[tuple[Layer, str]]:
+def _layers_with_paths(model: Layer) -> list[tuple[Layer, str]]:
     """The layers that have a path of their own. An unnamed combinator shares its parent's."""
     return [(layer, path) for layer, path in tree.walk(model) if tree.segment_of(layer)[0]]
 
 
 def _matching(model: Layer, patterns: Any, caller: str) -> list[tuple[Layer, str]]:
-    located = _located(model)
+    located = _layers_with_paths(model)
     if not patterns or not all(isinstance(pattern, str) for pattern in patterns):
         raise ConfigError(f'{caller} needs patterns such as "block_*/attention", got {list(patterns)}.')
     trees.matching([path for _, path in located], patterns, caller, noun="layer")
@@ -148,12 +160,23 @@ def _replacement(
             tree.rebind(layer, copies)
     if new._input_signature is not None and id(new) not in known:  # Another model may hold it.
         new = tree.copies_of(new, sharing=known)[id(new)]
-    for layer in tree.layers(new):
-        if id(layer) not in known and layer._built_mode == "train":
-            layer._built_mode = old._built_mode
     old._path_segment = "", False  # If the new layer wraps it, its weights keep their paths.
     new._path_segment = segment
     return new
+
+
+def _inherit_mode(new_layers: list[Layer], path: str, with_modes: list[tuple[Layer, str]]) -> None:
+    """New layers that were built with the default mode take that of the nearest layer that has one."""
+
+    def nearness(other: tuple[Layer, str]) -> int:
+        return sum(
+            f"{path}/".startswith(f"{it}/") for it in itertools.accumulate(other[1].split("/"), tree.join)
+        )
+
+    for layer in new_layers if with_modes else ():
+        if layer._built_mode == "train":
+            nearest, _ = max(with_modes, key=nearness)
+            layer._built_mode, layer._was_in_train_mode = nearest._built_mode, nearest._was_in_train_mode
 
 
 def _init_new_layers(result: Layer, model: Layer, copies: dict[int, Layer], rng: jax.Array) -> None:

@@ -49,7 +49,7 @@ def evaluate(
         if data or whole:
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
         return agents.evaluate(run, n_episodes, gif, overrides, step)
-    model = runs.load_checkpoint(opened, opened.read(step), overrides=overrides)
+    model = runs.load_checkpoint(opened, checkpoint := opened.read(step), overrides=overrides)
     with opened.recalling_imports(models=False), opened.configured(purpose="evaluating"):
         steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
         config.parse(None, overrides)
@@ -73,7 +73,7 @@ def evaluate(
         task = trainer_lib.make_eval_task(inputs, trainer_lib.instantiate(loss), metrics, n_batches)
         values = Evaluator(
             model, task, precision=bindings.value("laminax.supervised.training.Loop.precision")
-        )()
+        )(step=checkpoint.step)
     if pairs := getattr(inputs, "eval_pairs", None):
         values["bleu"] = translation.score_pairs(TextModel.open(run, step=step), pairs)
     return values

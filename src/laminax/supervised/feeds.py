@@ -4,7 +4,7 @@ import collections.abc
 import itertools
 import logging
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ import numpy as np
 
 from laminax.data.streams import state_of
 from laminax.errors import DataError
+from laminax.shapes import require_device_range
 
 logger = logging.getLogger("laminax")
 
@@ -158,6 +159,7 @@ class Feed:
             raise DataError(f"A {self._purpose} batch has rows of unequal lengths. Pad them.") from None
         if array.dtype.kind in "OSU":
             raise DataError(f"A {self._purpose} batch must hold arrays of numbers, got {part!r:.60}.")
+        require_device_range(array, DataError)
         return array
 
 
@@ -167,9 +169,23 @@ def _lists_are_rows(parts: Batch) -> bool:
     def have_one_length(values: list[Any]) -> bool:
         return len({len(it) for it in values if isinstance(it, list | tuple) or np.ndim(it)}) < 2
 
+    def can_stack(rows: Sequence[Any]) -> bool:
+        return (
+            have_one_length(list(rows))
+            and len({it.dtype.kind for it in rows if np.ndim(it) and hasattr(it, "dtype")}) < 2
+        )
+
     columns = jax.tree.leaves(parts, lambda part: type(part) in (tuple, list) and part is not parts)
-    can_stack = all(have_one_length(list(it)) for it in columns if isinstance(it, list | tuple))
-    return have_one_length(columns) and (can_stack or not have_one_length(jax.tree.leaves(parts)))
+    lists = [it for it in columns if isinstance(it, list | tuple)]
+    could_be_containers = all(map(np.ndim, leaves := jax.tree.leaves(parts))) and have_one_length(leaves)
+    are_rows = have_one_length(columns) and (all(map(can_stack, lists)) or not have_one_length(leaves))
+    if lists and are_rows and could_be_containers:
+        logging.getLogger("laminax").warning(
+            "The batch holds a list or tuple of %d arrays, which is stacked as the rows of one array. If "
+            "they are separate inputs, put them in a dictionary or named tuple. If not, stack them first.",
+            len(lists[0]),
+        )
+    return are_rows
 
 
 def _fingerprint(batch: Batch) -> int:

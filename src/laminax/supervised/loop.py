@@ -104,8 +104,8 @@ class Loop(Trainer):
             progress=progress,
         )
         eval_model = None if eval_model is model else eval_model
-        self._model, self._eval_model = model, eval_model
-        self._eval_copies: Any = None  # Of the model's layers, once `eval_model` has been asked for.
+        self._model, self._eval_model = model, eval_model or tree.eval_view(model)
+        self._readers_of_step: list[Layer] = []
         _set_modes(model, eval_model)
         self._which_task = which_task or (lambda step: step % len(self.tasks))
         self._placement = Placement(n_devices, model_axis_size, sharding)
@@ -126,6 +126,8 @@ class Loop(Trainer):
             for index, (objective, task) in enumerate(zip(objectives, self.tasks, strict=True))
         ]
         self._start(monitors, key, eval_model)
+        layers = *tree.layers(model), *tree.layers(self._eval_model)
+        self._readers_of_step = [layer for layer in layers if layer._n_steps_trained is not None]
         out_shardings = self._sync.shardings, self._placement.replicated
         self._compiled = [jax.jit(it.step, donate_argnums=0, out_shardings=out_shardings) for it in monitors]
         mode = "eval" if eval_model is None else None
@@ -141,16 +143,13 @@ class Loop(Trainer):
     @property
     def eval_model(self) -> Layer:
         """The `eval_model` that was given, or else the model in `eval` mode, with the current weights."""
-        if self._eval_model is None and self._eval_copies is None:
-            self._eval_copies = tree.copies_of(self._model)
-            tree.set_eval_mode(self._eval_copies[id(self._model)])
         self._publish()
-        return self._eval_model or self._eval_copies[id(self._model)]
+        return self._eval_model
 
     def _publish(self) -> None:
         super()._publish()
-        for layer in tree.layers(self._model) if self._eval_copies else ():
-            self._eval_copies[id(layer)]._stored = layer._stored
+        for layer in self._readers_of_step:
+            layer._n_steps_trained = self.step
 
     def status(self) -> Mapping[str, float]:
         recent = {**self._logged.get("train", (0, {}))[1], **self._monitors[0].tally.values()}
@@ -160,6 +159,7 @@ class Loop(Trainer):
     # Stepping.
 
     def _check_ahead(self, n_steps: int) -> None:
+        tree.restore_train_mode(self._model)  # It may have been loaded into since.
         if len(self.tasks) == 1:
             self.tasks[0].feed.require(n_steps)
         self._is_asked_to_stop = False
@@ -264,9 +264,8 @@ def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
 
 
 def _set_modes(model: Layer, eval_model: Layer | None) -> None:
-    for layer in tree.layers(model):
-        if layer._trains_again:
-            layer._built_mode, layer._trains_again = "train", False
+    model._call_mode = None
+    tree.restore_train_mode(model)
     for layer, path in tree.walk(eval_model) if eval_model else ():
         if layer.mode == "train" and (
             isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.rate)

@@ -26,10 +26,10 @@ def load(
 ) -> Layer:
     """A run's model, in `eval` mode, with the weights of its newest checkpoint.
 
+    A `Loop` that trains it further puts it back in `train` mode.
     Args:
         run: The run's folder. Its `config.gin` rebuilds the model; the bindings in force stay as they are.
-        model: The model to load into, which a run that was built in Python needs. A `Loop` that trains it
-            further puts it back in `train` mode.
+        model: The model to load into, which a run that was built in Python needs.
         step: Another checkpoint: its step, or "best".
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
         overrides: Gin bindings to rebuild the model with.
@@ -54,6 +54,8 @@ def load_checkpoint(
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
     tree.set_eval_mode(model)
+    for layer in tree.layers(model):
+        layer._n_steps_trained = checkpoint.step
     return model
 
 
@@ -69,4 +71,10 @@ def _rebuilt(run: Run) -> Layer:
     if missing:
         raise run.built_in_python(f"its config.gin lacks {', '.join(missing)}")
     agent = bindings.value(f"{TRAIN}.agent")
-    return make_model(agent(progress=False).model if agent else bindings.value(f"{TRAIN}.model"), mode="eval")
+    recipe = agent(progress=False).model if agent else bindings.value(f"{TRAIN}.model")
+    # Only building it for training tells which layers a `Loop` should put back in that mode.
+    trained = {path for layer, path in tree.walk(make_model(recipe)) if layer._built_mode == "train"}
+    model = make_model(recipe, mode="eval")
+    for layer, path in tree.walk(model):
+        layer._was_in_train_mode |= path in trained
+    return model

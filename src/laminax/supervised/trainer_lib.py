@@ -180,8 +180,7 @@ def make_model(model: Any, mode: str = "train") -> Layer:
     if not isinstance(model, Layer):
         raise ConfigError(f"train.model must be a layer or make one, got {model!r}. In gin, write @Name.")
     if mode == "eval":  # Some layers may have been built without it.
-        for layer in tree.layers(model):
-            layer._mode = "eval" if layer._mode == "train" else layer._mode
+        tree.set_eval_mode(model)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Running one layer: what happens round its `forward`."""
+"""Calling one layer: its `forward`, `decode` or custom gradient, with errors that name it."""
 
 import functools
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from laminax import shapes
 from laminax.errors import LayerError
 from laminax.layers.base import caches, error_context, frames, side_outputs, tree
-from laminax.layers.base.node import Node
+from laminax.layers.base.node import Node, has_newer_forward
 from laminax.ops import policy
 from laminax.trees import Tree
 
@@ -19,6 +19,9 @@ Named: TypeAlias = dict[str, jax.Array]  # Arrays by their paths.
 
 def run(layer: Node, inputs: Tree, key: jax.Array | None = None) -> Tree:
     """Calls a layer inside a frame that covers it."""
+    if layer._call_mode and not policy.current().mode:
+        with policy.using(layer._call_mode):
+            return run(layer, inputs, key)
     trace = frames.init_trace.get()
     with error_context.naming(layer, inputs), frames.setting(frames.call, frames.Call(layer, key)):
         if (
@@ -37,6 +40,11 @@ def _dispatch(layer: Node, inputs: Tree) -> Tree:
     if layer.weight_names and tree.is_empty(frames.read(layer, "weights")):
         raise error_context.not_initialized()
     if layer._mode == "predict" and hasattr(layer, "decode"):
+        if has_newer_forward(layer, "decode", "traits"):
+            raise LayerError(
+                "has a forward of its own, which the decode that it inherits would ignore.",
+                'Define decode too, or declare traits = tl.Traits("cached") if the inherited one is right.',
+            )
         return caches.decode(layer, inputs)
     if layer.has_backward and not frames.init_trace.get():
         return _forward_with_custom_gradient(layer, inputs)

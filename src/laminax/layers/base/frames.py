@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from laminax.errors import LayerError
 from laminax.fastmath import random
 from laminax.layers.base import tree
 from laminax.layers.base.node import Node
 from laminax.layers.base.tree import Kind
 from laminax.ops import policy
+from laminax.shapes import require_device_range
 from laminax.trees import Tree
 
 Value = TypeVar("Value")
@@ -54,7 +56,7 @@ class Call:
 frame: ContextVar[Frame | None] = ContextVar("frame", default=None)
 call: ContextVar[Call | None] = ContextVar("call", default=None)
 init_trace: ContextVar[Any] = ContextVar("init_trace", default=None)  # The `InitTrace` under way, if any.
-step: ContextVar[Any] = ContextVar("step", default=0)  # The training step, for `current_step`.
+step: ContextVar[Any] = ContextVar("step", default=None)  # A loop's step, for `current_step`.
 
 
 @contextlib.contextmanager
@@ -137,6 +139,7 @@ def on_device(values: Tree, numbers: bool = False) -> Tree:
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, np.ndarray | np.generic) or (numbers and isinstance(leaf, int | float)):
             array = np.asarray(leaf)
+            require_device_range(array, LayerError)
             return leaf if array.dtype.kind in "OSU" else jax.device_put(array, may_alias=False)
         return leaf
 

@@ -145,6 +145,7 @@ def initialize(layer: Node, input_signature: Tree, key: Callable[[], jax.Array],
                 for inner, path in tree.walk(layer):
                     if reset or inner._init_seed is None:
                         inner._init_seed = seed, path
+                        vars(inner).pop("_n_calls", None)
                 InitTrace(layer, seed).trace(layer, input_signature)
         except LayerError as error:
             # A lone layer may be set up with no signature, or compute with NumPy, which cannot be traced.

@@ -127,7 +127,9 @@ def _infer_shapes(model: Any, input_signature: Tree, source: str, shapes_only: b
     if input_signature is None:
         if calls.named(model, "weights"):
             return
-        raise CheckpointError(f"{source} does not say what inputs its model took. Give input_signature.")
+        raise CheckpointError(
+            f"{source} does not say what inputs its model took. Call the model's init first."
+        )
     if not shapes_only:
         model.init(input_signature)
         return

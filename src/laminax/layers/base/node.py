@@ -58,6 +58,10 @@ class _SetByConstructor:
 class Node:
     """One layer in a tree of layers: its name, its sublayers, its own values and the methods it defines."""
 
+    # `_call_mode` lies outside `__dict__`, which is all that `tree.eval_view` shares.
+    __slots__ = ("__dict__", "__weakref__", "_call_mode")
+    _call_mode: str | None  # The mode of its calls and all that they reach, unless a call chooses one.
+
     weight_names: Sequence[str] = ()  # The last segment of each own weight's path; indices if not given.
     state_names: Sequence[str] = ()
     traits = Traits()
@@ -71,7 +75,8 @@ class Node:
     _built_mode, _built_at = "train", ""
     _init_seed: tuple[Any, str] | None = None  # The key that `init` was given, and the layer's path then.
     _given_name: str | None = None
-    _trains_again = False  # Loading put it in `eval` mode, which training it undoes.
+    _was_in_train_mode = False  # Loading put it in `eval` mode, which training it undoes.
+    _n_steps_trained: int | None = None  # For `current_step` outside a loop.
     _is_initialized = False
     _input_signature: Tree = None
     _n_in: Any = _SetByConstructor()
@@ -81,6 +86,7 @@ class Node:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         layer = super().__new__(cls)
+        layer._call_mode = None
         layer._given_name = kwargs.get("name")  # Whatever the constructor calls its keyword arguments.
         return layer
 
@@ -134,7 +140,7 @@ class Node:
 
     @property
     def _mode(self) -> str:  # Layers written for Trax keep their mode here, so they too follow the call's.
-        return policy.current().mode or self._built_mode
+        return policy.current().mode or self._call_mode or self._built_mode
 
     @_mode.setter
     def _mode(self, mode: str) -> None:
@@ -169,5 +175,14 @@ def layers_in(value: Any) -> Iterator[Node]:
 def traits_of(layer: Node) -> Traits:
     """A layer's traits. What a base class says about mixing positions holds only for its own `forward`."""
     traits = layer.traits if isinstance(layer.traits, Traits) else Traits()
-    nearest = next(it for it in (layer, *type(layer).__mro__) if {"traits", "forward"} & vars(it).keys())
-    return traits if "traits" in vars(nearest) else dataclasses.replace(traits, position_mixing="any")
+    if isinstance(layer.traits, str) and layer.traits in ("none", "masked", "cached"):
+        raise ConfigError(f'{layer.name} has a text as its traits. Write tl.Traits("{layer.traits}").')
+    return (
+        dataclasses.replace(traits, position_mixing="any") if has_newer_forward(layer, "traits") else traits
+    )
+
+
+def has_newer_forward(layer: Node, *names: str) -> bool:
+    """Whether a subclass overrides `forward` and none of these, which then describe another computation."""
+    nearest = next(it for it in (layer, *type(layer).__mro__) if {"forward", *names} & vars(it).keys())
+    return vars(nearest).keys().isdisjoint(names)

@@ -20,7 +20,7 @@ from laminax.errors import LayerError
 from laminax.layers.base import error_context, frames
 from laminax.trees import Tree
 
-_RESERVED_NAMES = ("step", "split", "loss", "learning_rate")
+_RESERVED_NAMES = ("step", "split", "loss", "learning_rate", "gradients_l2", "weights_l2", "skipped_steps")
 
 
 @jax.tree_util.register_dataclass
@@ -70,9 +70,15 @@ def log_value(name: str, value: ArrayLike) -> None:
 def current_step() -> jax.Array:
     """Inside `forward`: the number of this training step, from 1. Using it never causes a recompilation.
 
-    In a loop's evaluation it is the number of steps taken so far. Outside a loop it is 0.
+    In a loop's evaluation it is the number of steps taken so far. Outside a loop it is the number that
+    the model has been trained for, as a `Loop` or `laminax.load` last told it, and otherwise 0.
     """
-    return jnp.asarray(frames.step.get(), jnp.int32)
+    step, call = frames.step.get(), frames.call.get()
+    if call and frames.init_trace.get():  # Asks a loop to keep this layer told.
+        call.layer._n_steps_trained = call.layer._n_steps_trained or 0
+    if step is None:
+        step = (call and call.layer._n_steps_trained) or 0
+    return jnp.asarray(step, jnp.int32)
 
 
 def require_ids(ids: jax.Array, limit: int, noun: str) -> None:
@@ -123,6 +129,8 @@ def total_loss(outputs: Iterable[SideOutput]) -> Any:
 def sums_and_weights(outputs: Iterable[SideOutput]) -> dict[str, jax.Array]:
     """For each name in one pass of a model, a sum and the weight that it is divided by for the log."""
     totals: dict[Any, jax.Array] = {it.name: jnp.array([0.0, 1.0]) for it in of_kind("loss", outputs)}
+    for name in totals.keys() & {it.name for it in of_kind("logged", outputs)}:
+        raise LayerError(f'"{name}" is the name of an added loss and of a logged value. Give each its own.')
     for it in outputs:
         if it.kind in ("loss", "logged"):
             value, weight = (it.value, jnp.zeros(())) if it.kind == "loss" else it.value

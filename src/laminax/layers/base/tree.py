@@ -179,15 +179,62 @@ def copies_of(root: Node, sharing: Container[int] = ()) -> dict[int, Any]:
 
 
 def rebind(layer: Node, substitutes: Mapping[int, Node]) -> None:
-    """Gives a layer new containers, in which each layer that `substitutes` has by id is exchanged."""
-    containers = list, tuple, dict, set, types.MethodType, functools.partial
-    kept = [it for it in vars(layer).values() if it is layer._stored or not isinstance(it, containers)]
-    memo = {id(it): it for it in (*kept, *layers_in(vars(layer)))} | dict(substitutes) | {id(layer): layer}
-    vars(layer).update(copy.deepcopy(vars(layer), memo))
+    """Exchanges each layer that `substitutes` has by id, in new containers, methods and closures."""
+    done: dict[int, Any] = dict(substitutes)
+
+    def exchanged(value: Any) -> Any:
+        if id(value) not in done:
+            done[id(value)] = value  # A closure may hold itself.
+            done[id(value)] = _with_parts_mapped(exchanged, value)
+        return done[id(value)]
+
+    attributes = dict(vars(layer))  # Keeps the old values alive, so that their ids stay theirs.
+    vars(layer).update({name: exchanged(it) for name, it in attributes.items() if name != "_stored"})
+
+
+def _with_parts_mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        mapped = copy.copy(value)
+        mapped.update({key: function(it) for key, it in value.items()})
+        return mapped
+    if type(value) in (list, tuple) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        return getattr(value, "_make", type(value))(map(function, value))
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, Node):
+        return types.MethodType(value.__func__, function(value.__self__))
+    if isinstance(value, functools.partial):
+        return functools.partial(function(value.func), *function(value.args), **function(value.keywords))
+    if isinstance(value, types.FunctionType) and any(map(_holds_layers, value.__closure__ or ())):
+        cells = tuple(
+            types.CellType(function(it.cell_contents)) if _holds_layers(it) else it
+            for it in value.__closure__ or ()
+        )
+        rebound = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        rebound.__kwdefaults__ = value.__kwdefaults__
+        return rebound
+    return value
+
+
+def _holds_layers(cell: types.CellType) -> bool:
+    is_bound = cell != types.CellType()
+    return is_bound and next(layers_in(cell.cell_contents), None) is not None
+
+
+def eval_view(root: Node) -> Any:
+    """The same layer, with the very same attributes, whose calls are in `eval` mode."""
+    view = object.__new__(type(root))
+    view.__dict__, view._call_mode = root.__dict__, "eval"
+    return view
 
 
 def set_eval_mode(root: Node) -> None:
     """Puts the layers that are in `train` mode in `eval` mode, until they are trained again."""
     for layer in layers(root):
         if layer._built_mode == "train":
-            layer._built_mode, layer._trains_again = "eval", True
+            layer._built_mode, layer._was_in_train_mode = "eval", True
+
+
+def restore_train_mode(root: Node) -> None:
+    """Undoes `set_eval_mode`."""
+    for layer in layers(root):
+        if layer._was_in_train_mode:
+            layer._built_mode, layer._was_in_train_mode = "train", False

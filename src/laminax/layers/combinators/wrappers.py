@@ -60,7 +60,8 @@ class Accelerate(Wrapper):
         rng: jax.Array | None = None,
         **options: Any,
     ) -> Any:
-        if frames.frame.get() or weights is not None or state is not None or any(options.values()):
+        is_plain = weights is None and state is None and not self._call_mode and not any(options.values())
+        if frames.frame.get() or not is_plain:
             return super().__call__(x, weights, state, rng, **options)
         # The usual call opens no frame, and walks the layers only after one of them has changed.
         if self._snapshot is None or not self._snapshot.is_current():
@@ -109,10 +110,13 @@ class Accelerate(Wrapper):
 
 
 def _settings(root: Layer) -> str:
-    """What users may set between calls, and a compiled call would not see: modes and dropout rates."""
+    """What users may set between calls, and a compiled call would not see: modes, steps and dropout rates."""
     rates = ((layer, getattr(layer, "rate", None)) for layer in tree.layers(root))
     return repr(
-        [(layer._built_mode, rate if isinstance(rate, numbers.Real) else None) for layer, rate in rates]
+        [
+            (layer._built_mode, layer._n_steps_trained, rate if isinstance(rate, numbers.Real) else None)
+            for layer, rate in rates
+        ]
     )
 
 

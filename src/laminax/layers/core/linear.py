@@ -192,7 +192,7 @@ class Unembedding(Layer):
             table = self.embedding.weights
         else:
             with side_outputs.collecting():  # The lookup of the model's tokens is the call that counts.
-                table = self.embedding(jnp.arange(self._n_tokens)[None])[0]
+                table = self.embedding(jnp.arange(self._n_tokens)[:, None])[:, 0]  # Each token alone.
         logits = _project(x, table, transposed=True)
         return logits + self.weights if self.weight_names else logits
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from laminax.errors import LayerError
 from laminax.layers import Layer
+from laminax.layers.base import tree
 from laminax.supervised.decoding.prompts import Prompts
 from laminax.supervised.decoding.steppers import Cached, Constants, FullPasses, Stepper
 
@@ -21,6 +22,7 @@ log = logging.getLogger("laminax")
 class _Steppers:
     cached: Cached
     full_passes: FullPasses
+    n_steps_trained: list[int | None]  # Of each layer, which the compiled programs hold as constants.
     agree: bool | None = None  # Until they have been compared.
 
 
@@ -30,9 +32,10 @@ _steppers: weakref.WeakKeyDictionary[Layer, _Steppers] = weakref.WeakKeyDictiona
 def stepper_for(model: Layer, prompts: Prompts, eval_mode: bool = False) -> Stepper:
     """The model's caches wherever they give what a full pass does, and otherwise full passes."""
     traits = prompts.traits
-    both = _steppers.setdefault(
-        model, _Steppers(Cached(model, traits.shifts), FullPasses(model, traits.shifts))
-    )
+    steps = [layer._n_steps_trained for layer in tree.layers(model)]
+    if (both := _steppers.get(model)) is None or both.n_steps_trained != steps:
+        both = _Steppers(Cached(model, traits.shifts), FullPasses(model, traits.shifts), steps)
+        _steppers[model] = both
     if not eval_mode and not traits.needs_full_passes:
         if both.agree is None:
             both.agree = not traits.needs_check or _agree(both, model, prompts)
