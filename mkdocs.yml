@@ -27,7 +27,9 @@ nav:
   - optimizers.md
   - training.md
   - gin.md
+  - sweeps.md
   - devices.md
+  - images.md
   - bert.md
   - pretrained.md
   - decoding.md

@@ -41,6 +41,7 @@ MODELS = {
     "Quality": (lambda: models.Quality(BODY), VECTORS, False),
     "RNNLM": (lambda: models.RNNLM(7, 8, 1), TOKENS, True),
     "ReformerLM": (lambda: models.ReformerLM(7, **LM, ff_use_sru=1, ff_chunk_size=2), TOKENS, True),
+    "ResNet": (lambda: models.ResNet(3, widths=(4, 4), n_blocks=1), images(2, 5, 7, 1), False),
     "Resnet50": (lambda: models.Resnet50(1, 3), images(1, 224, 224, 1), False),
     "Transformer": (
         lambda: models.Transformer(7, **SMALL, **ONE_LAYER_EACH, tie_embeddings=True),

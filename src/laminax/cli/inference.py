@@ -13,7 +13,7 @@ def eval_command(
     run: options.Run,
     data: options.Data = None,
     whole: Annotated[
-        bool, typer.Option("--whole", help="Evaluate all of a text, not its last tenth.")
+        bool, typer.Option("--whole", help="Evaluate all of the data, not the part held out.")
     ] = False,
     episodes: Annotated[int | None, typer.Option(metavar="N", help="For an agent: how many to play.")] = None,
     gif: Annotated[
@@ -36,8 +36,7 @@ def eval_command(
         gif=gif,
         encoding=encoding,
     )
-    for name, value in values.items():
-        print(f"{name} {value:.4f}")
+    print(values)
 
 
 def generate_command(
@@ -115,11 +114,12 @@ def predict_command(
     run_or_model: Annotated[
         str,
         typer.Argument(
-            metavar="RUN_OR_MODEL", help="A fine-tuned run, or the name or folder of a BERT with a head."
+            metavar="RUN_OR_MODEL", help="A fine-tuned run, a run on images, or a BERT with a head."
         ),
     ],
     input_path: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A table, a CoNLL file or lines of text.")
+        Path,
+        typer.Argument(metavar="INPUT", help="A table, a CoNLL file, lines of text or a folder of images."),
     ],
     output_path: Annotated[
         Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv, .jsonl or .xlsx.")
@@ -129,7 +129,7 @@ def predict_command(
     imports: options.Imports = None,
     encoding: options.Encoding = None,
 ) -> None:
-    """Copy a file's rows, adding a prediction and its score to each."""
+    """Write a prediction and its score for each row of a file, or each image."""
     from laminax.pipelines import predict, training
 
     training.configure(None, imports=imports or ())

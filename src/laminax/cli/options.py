@@ -11,12 +11,15 @@ Config = Annotated[
     str, typer.Argument(metavar="CONFIG", help="A gin file, or a name from `laminax configs`.")
 ]
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Runs = Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of runs, or of a sweep.")]
 OutputDir = Annotated[
     Path, typer.Option("--output-dir", metavar="RUN", help="The run's folder. A run that is there resumes.")
 ]
 Data = Annotated[
     list[Path] | None,
-    typer.Option("--data", metavar="FILE", help="The file to read. Give it twice for a source and a target."),
+    typer.Option(
+        "--data", metavar="PATH", help="The file or folder to read. Give it twice for a source and a target."
+    ),
 ]
 Bindings = Annotated[
     list[str] | None, typer.Option("--set", metavar="BINDING", help="A gin binding, such as train.steps=100.")

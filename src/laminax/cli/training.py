@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from laminax.cli import options
-from laminax.errors import ConfigError
+from laminax.errors import ConfigError, TrainingError
 
 
 def train_command(
@@ -17,6 +17,12 @@ def train_command(
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
+    choices: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--sweep", metavar="BINDING", help='Train a run for each value, as in "Adam.b1=[0.8, 0.9]".'
+        ),
+    ] = None,
     coordinator: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
     ] = None,
@@ -28,10 +34,19 @@ def train_command(
     ] = None,
 ) -> None:
     """Train a model as a config says, or resume its run."""
-    from laminax.pipelines import training
+    from laminax.pipelines import sweep, training
     from laminax.supervised import hosts, train
 
     training.configure(config, data or (), bindings or (), imports or (), encoding)
+    if choices:
+        if (coordinator, num_processes, process_id) != (None, None, None):
+            raise ConfigError(
+                "A sweep trains in one process. Leave out --coordinator and its two companions."
+            )
+        print(table := sweep(output_dir, choices))
+        if failed := [row["run"] for row in table.rows if "error" in row]:
+            raise TrainingError(f"These runs did not finish: {', '.join(failed)}.")
+        return
     if coordinator is not None and num_processes is not None and process_id is not None:
         hosts.join(coordinator, num_processes, process_id)
     elif (coordinator, num_processes, process_id) != (None, None, None):
@@ -119,8 +134,23 @@ def configs_command() -> None:
         print(options.wrapped(f"{name:{width}}{description}", sys.stdout, indent=width))
 
 
+def compare_command(
+    runs: options.Runs,
+    output_path: Annotated[
+        Path | None,
+        typer.Option("--output", metavar="FILE", help="Also write it, as .csv, .tsv, .jsonl or .xlsx."),
+    ] = None,
+) -> None:
+    """Show a table of runs: the bindings that differ, and the best and last metrics."""
+    from laminax.pipelines import compare
+
+    print(table := compare(runs))
+    if output_path:
+        table.save(output_path)
+
+
 def plot_command(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="The folders of the runs.")],
+    runs: options.Runs,
     output_path: Annotated[
         Path | None, typer.Option("--output", metavar="FILE", help="By default, curves.png in the first run.")
     ] = None,
@@ -128,10 +158,12 @@ def plot_command(
         list[str] | None,
         typer.Option("--metric", metavar="NAME", help="By default, the loss and all eval metrics."),
     ] = None,
+    imports: options.Imports = None,
 ) -> None:
-    """Draw the curves of one run or several as a PNG."""
-    from laminax.pipelines import plot
+    """Draw runs' curves as a PNG, and for images the confusion matrix."""
+    from laminax.pipelines import plot, training
 
+    training.configure(None, imports=imports or ())
     output_path = output_path or runs[0] / "curves.png"
     names = plot(runs, output_path, metrics=metrics or ())
     print(f"Drew {', '.join(names)} in {output_path}.")

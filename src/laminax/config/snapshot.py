@@ -77,9 +77,19 @@ def unstored(config_text: str) -> list[str]:
     return re.findall(rf"^{UNSTORED}(.+)$", config_text, re.MULTILINE)
 
 
+def spellings(config_text: str) -> dict[str, str]:
+    """The value of each binding in a `config.gin`, as it is written there."""
+    return dict(re.findall(r"^([\w./]+) = (.*)$", config_text, re.MULTILINE))
+
+
+def short_name(key: str) -> str:
+    """`laminax.optimizers.Adam.b1` as `Adam.b1`."""
+    return re.sub(r"laminax\.(\w+\.)+?(?=\w+\.\w+$)", "", key, count=1)
+
+
 def changes(old_text: str, new_text: str) -> list[str]:
     """A line such as `Adam.b1: 0.9 -> 0.8` for each binding that differs between two of these texts."""
-    old, new = (dict(re.findall(r"^([\w./]+) = (.*)$", it, re.MULTILINE)) for it in (old_text, new_text))
+    old, new = spellings(old_text), spellings(new_text)
     # Where a whole configurable came or went, the binding that refers to it says so.
     in_both = {key.rpartition(".")[0] for key in old} & {key.rpartition(".")[0] for key in new}
     in_python = {*unstored(old_text), *unstored(new_text)}
@@ -90,8 +100,7 @@ def changes(old_text: str, new_text: str) -> list[str]:
         if (key in old and key in new) or (spelt != repr(bindings.default_of(key)) and key not in in_python)
     ]
     return [
-        re.sub(r"laminax\.(\w+\.)+?(?=\w+\.\w+:)", "", f"{key}:", count=1)
-        + f" {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
+        f"{short_name(key)}: {old.get(key, 'unset')} -> {new.get(key, 'unset')}"
         for key in keys
         if old.get(key) != new.get(key) and (key.rpartition(".")[0] in in_both or _is_explicit(key))
     ]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from laminax.arguments import require_counts
+from laminax.arguments import PathLike, require_counts
 from laminax.config import configurable
 from laminax.data.batching import Batch, BucketByLength
 from laminax.data.combinators import Serial
@@ -22,7 +22,8 @@ class Inputs:
     """Functions from the number of devices to a stream of batches. Those left out are `train_stream`.
 
     The trainer keeps `tokenizer`, if there is one, in the run folder. With `has_finite_eval`, the evaluation
-    stream is known to end, so `laminax eval` reads all of it.
+    stream is known to end, so `laminax eval` reads all of it. A run reports any change to the files and
+    folders in `paths`.
 
     >>> inputs = Inputs(lambda n_devices: [(np.zeros((n_devices, 3)), np.zeros(n_devices))])
     >>> next(inputs.eval_stream(2))[0].shape, inputs.input_shape
@@ -37,6 +38,7 @@ class Inputs:
         *,
         tokenizer: Any = None,
         has_finite_eval: bool = False,
+        paths: Sequence[PathLike] = (),
     ) -> None:
         self._train = train_stream
         self._eval = train_stream if eval_stream is None else eval_stream
@@ -47,7 +49,7 @@ class Inputs:
                     f"Inputs needs functions from n_devices to a stream, got a {type(maker).__name__}. "
                     "Use make_inputs for a stream that is ready."
                 )
-        self.tokenizer, self.has_finite_eval = tokenizer, has_finite_eval
+        self.tokenizer, self.has_finite_eval, self.paths = tokenizer, has_finite_eval, paths
 
     def train_stream(self, n_devices: int = 1) -> Iterator[Example]:
         return iter(self._train(n_devices))

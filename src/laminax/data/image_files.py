@@ -100,7 +100,7 @@ class ImageReader:
 def list_images(path: PathLike) -> list[Path]:
     """The image files in a folder and its subfolders, sorted by name with 2 before 10, or the one file given.
 
-    Hidden files and files with other extensions are skipped. A folder with no images raises `DataError`.
+    Hidden files, other extensions and runs' folders are skipped. A folder with no images raises `DataError`.
 
     >>> import tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -115,7 +115,7 @@ def list_images(path: PathLike) -> list[Path]:
     if not path.is_dir():
         raise DataError(f"{path} is not a folder. Give the one that holds the images.")
     with failing_as(DataError, f"Cannot list {path}", caught=OSError):
-        files = list(_walk(path, ()))
+        files = list(walk_files(path))
     images = [file for file in files if _READABLE.fullmatch(file.suffix)]
     others = Counter(file.suffix.lower() for file in files if not _READABLE.fullmatch(file.suffix))
     counts = ", ".join(
@@ -131,7 +131,7 @@ def list_images(path: PathLike) -> list[Path]:
     return images
 
 
-def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
+def walk_files(folder: Path, ancestors: tuple[str, ...] = ()) -> Iterator[Path]:
     """Follows links, as data sets are often made of them, but not one that leads back up."""
     if (real := os.path.realpath(folder)) in ancestors:
         return
@@ -141,7 +141,8 @@ def _walk(folder: Path, ancestors: tuple[str, ...]) -> Iterator[Path]:
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):  # They hold thumbnails.
             continue
         if entry.is_dir():
-            yield from _walk(Path(entry), (*ancestors, real))
+            if not os.path.exists(Path(entry, "run.json")):  # A run's plots are not data.
+                yield from walk_files(Path(entry), (*ancestors, real))
         elif entry.is_file() or not os.path.exists(entry):  # A broken link is named when it is read.
             yield Path(entry)
 

@@ -107,6 +107,7 @@ def image_inputs(
         lambda n_devices: Indexed(eval_batch, n_eval_batches),
         training(None),
         has_finite_eval=True,
+        paths=[folder],
     )
     inputs.labels, inputs.reader = names, reader
     inputs.train_files, inputs.eval_files = [file for file, _ in train], [file for file, _ in evaluation]

@@ -58,6 +58,7 @@ def idx_inputs(
         Serial(Examples(train, shuffle=True, repeat=True, seed=seed), batching),
         Serial(Examples(evaluation, shuffle=False, repeat=False, seed=seed), batching),
         has_finite_eval=True,
+        paths=[path],
     )
 
 

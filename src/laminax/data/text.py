@@ -74,6 +74,7 @@ def text_inputs(
         lambda n_devices: Indexed(eval_batch, -(-len(held_out) // n_tokens)),
         tokenizer=tokenizer,
         has_finite_eval=True,
+        paths=[] if path is None else [path],
     )
 
 

@@ -75,6 +75,7 @@ def parallel_text_inputs(
         lambda n_devices: _batches(held_out, widths, batch_size, None),
         tokenizer=tokenizer,
         has_finite_eval=True,
+        paths=[*(path or ()), *(eval_path or ())],
     )
     inputs.eval_pairs = eval_pairs
     return inputs

@@ -20,7 +20,7 @@ from laminax.models.pretrained.heads import (
 from laminax.models.pretrained.importing import from_pretrained, pretrained_tokenizer
 from laminax.models.pretrained.tokenizer import BERTTokenizer, Encoding, GPT2Tokenizer
 from laminax.models.reformer import ReformerLM
-from laminax.models.resnet import ConvNet, Resnet50, WideResnet
+from laminax.models.resnet import ConvNet, ResNet, Resnet50, WideResnet
 from laminax.models.rl import Policy, PolicyAndValue, Quality, Value
 from laminax.models.rnn import GRULM, RNNLM, LSTMSeq2SeqAttn
 from laminax.models.transformer import Transformer, TransformerDecoder, TransformerEncoder, TransformerLM
@@ -52,6 +52,7 @@ __all__ = [
     "Pretrained",
     "Quality",
     "ReformerLM",
+    "ResNet",
     "Resnet50",
     "Transformer",
     "TransformerDecoder",

@@ -1,12 +1,67 @@
 """Classifiers of images `[batch, height, width, channels]`: residual networks, and a small plain one."""
 
+import inspect
 from collections.abc import Callable, Sequence
 
 from laminax import layers as tl
+from laminax.arguments import require_counts
 from laminax.config import configurable
+from laminax.errors import ConfigError
 from laminax.layers import Conv, Dense, Dropout, Flatten, Layer, MaxPool, Relu, Serial
 
-__all__ = ["Resnet50", "WideResnet"]
+__all__ = ["ResNet", "Resnet50", "WideResnet"]
+
+
+@configurable
+def ResNet(
+    n_classes: int = 10,
+    *,
+    widths: Sequence[int] = (16, 32, 64),
+    n_blocks: int = 2,
+    stem_stride: int = 1,
+    norm: Callable[..., Layer] = tl.LayerNorm,
+    mode: str = "train",
+) -> Serial:
+    """Images of any size to logits, through pre-activation blocks and a mean over the image (He et al. 2016).
+
+    >>> from laminax.shapes import ShapeDtype
+    >>> ResNet(3).output_signature(ShapeDtype((2, 28, 45, 1)))
+    ShapeDtype((2, 3), float32)
+
+    Args:
+        widths: The channels of each stage. Every stage after the first halves the image's sides.
+        n_blocks: How many blocks of two convolutions each stage has.
+        stem_stride: The first convolution divides the sides by this, which makes large images cheap.
+        norm: The default keeps no running statistics, so the model evaluates as it trains, after any number
+            of steps and at any batch size. The paper's is `BatchNorm`.
+    """
+    require_counts("ResNet", n_classes=n_classes, n_blocks=n_blocks, stem_stride=stem_stride)
+    if not isinstance(widths, Sequence) or not widths:
+        raise ConfigError(
+            f"ResNet needs widths to list each stage's channels, as in (16, 32); got {widths!r}."
+        )
+    norm_options = {"mode": mode} if "mode" in inspect.signature(norm).parameters else {}
+
+    def activation(name: str) -> Layer:
+        return Serial(norm(**norm_options), Relu(), name=name)
+
+    def block(width: int, stride: int, index: int) -> Layer:
+        body = [
+            [activation("norm_0"), _conv(width, 3, stride, "conv_0")],
+            [activation("norm_1"), _conv(width, 3, 1, "conv_1")],
+        ]
+        shortcut = _conv(width, 1, stride, "shortcut") if stride > 1 else None
+        return tl.Residual(body, shortcut=shortcut, name=f"block_{index}")
+
+    def stage(number: int, width: int) -> Layer:
+        blocks = [block(width, 2 if number and not index else 1, index) for index in range(n_blocks)]
+        return Serial(blocks, name=f"stage_{number}")
+
+    return Serial(
+        [tl.ToFloat(), _conv(widths[0], 2 * stem_stride + 1, stem_stride, "stem")],
+        [stage(number, width) for number, width in enumerate(widths)],
+        [activation("norm"), tl.Mean(axis=(-3, -2)), Dense(n_classes, name="logits")],
+    )
 
 
 @configurable

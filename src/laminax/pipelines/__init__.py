@@ -1,19 +1,24 @@
 """Whole jobs on files: what the commands call."""
 
 from laminax.pipelines import tasks
+from laminax.pipelines.comparing import Comparison, compare
 from laminax.pipelines.converting import convert, export
 from laminax.pipelines.encoders.finetuning import finetune
 from laminax.pipelines.encoders.predicting import embed, predict
-from laminax.pipelines.evaluation import evaluate
+from laminax.pipelines.evaluation import Evaluation, evaluate
 from laminax.pipelines.generation import TextModel, generate
 from laminax.pipelines.plotting import plot
 from laminax.pipelines.scores import Scores
+from laminax.pipelines.sweeps import sweep
 from laminax.pipelines.translation import bleu, translate, translate_file
 
 __all__ = [
+    "Comparison",
+    "Evaluation",
     "Scores",
     "TextModel",
     "bleu",
+    "compare",
     "convert",
     "embed",
     "evaluate",
@@ -22,6 +27,7 @@ __all__ = [
     "generate",
     "plot",
     "predict",
+    "sweep",
     "tasks",
     "translate",
     "translate_file",

@@ -1,5 +1,6 @@
 """Measuring a trained run."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Sequence
@@ -8,17 +9,31 @@ from typing import Any
 from laminax import config
 from laminax.arguments import PathLike
 from laminax.config import bindings
+from laminax.data import ImageInputs
 from laminax.errors import ConfigError, DataError
 from laminax.layers import WeightedCategoryCrossEntropy
-from laminax.pipelines import agents, training, translation
+from laminax.layers.base.node import traits_of
+from laminax.pipelines import agents, images, training, translation
 from laminax.pipelines.encoders.batches import labelled_inputs
 from laminax.pipelines.generation import TextModel
+from laminax.pipelines.scores import Scores
 from laminax.pipelines.tasks.base import get_task
+from laminax.runs.checksums import data_checksums, report_changed_data
 from laminax.runs.folder import absolute
 from laminax.runs.record import TRAIN, FineTuning, bound_data_paths
 from laminax.runs.run import Run
 from laminax.supervised import runs, trainer_lib
 from laminax.supervised.evaluation import Evaluator
+
+
+class Evaluation(dict[str, float]):
+    """Metrics by name. It prints as `laminax eval` does, with a row for each class of images."""
+
+    classified: images.Classified | None = None
+
+    def __str__(self) -> str:
+        scores = self.classified.scores() if self.classified else Scores({})
+        return str(dataclasses.replace(scores, overall=self))
 
 
 def evaluate(
@@ -30,15 +45,15 @@ def evaluate(
     n_episodes: int | None = None,
     gif: PathLike | None = None,
     encoding: str | None = None,
-) -> dict[str, float]:
+) -> Evaluation:
     """A run's metrics on its evaluation data or on other files like it, or an agent's mean return.
 
     The weights are those of its best checkpoint if it ranks them, and otherwise of its newest.
 
     Args:
-        data: Files to read in place of the run's own: one, or a source and a target.
+        data: Files to read in place of the run's own: one, a source and a target, or a folder of images.
         overrides: Gin bindings on top of the run's.
-        whole: Evaluate all of a text, and not its last tenth.
+        whole: Evaluate all of a text or of the run's images, and not the part that was held out.
         encoding: Of the files; by default it is detected.
         n_episodes, gif: For an agent: how many episodes to play, and where to save a film of the first.
     """
@@ -48,7 +63,7 @@ def evaluate(
     if n_episodes is not None or gif or opened.record.is_agent:
         if data or whole:
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
-        return agents.evaluate(run, n_episodes, gif, overrides, step)
+        return Evaluation(agents.evaluate(run, n_episodes, gif, overrides, step))
     model = runs.load_checkpoint(opened, opened.read(step), overrides=overrides)
     with opened.recalling_imports(models=False), opened.configured():
         steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
@@ -57,6 +72,8 @@ def evaluate(
             inputs, loss, metrics = _of_fine_tuning(opened, tuning, data, encoding)
         else:
             inputs, loss, metrics = _inputs(opened, data, whole, encoding), WeightedCategoryCrossEntropy, None
+        if not data:
+            report_changed_data(opened.record.data_checksums, data_checksums(inputs))
         n_batches = bindings.value(f"{TRAIN}.eval_steps")
         is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in bindings.OVERRIDES)
         if (
@@ -71,9 +88,10 @@ def evaluate(
             )
         loss, metrics = bindings.value(f"{TRAIN}.loss_fn", loss), bindings.value(f"{TRAIN}.metrics", metrics)
         task = trainer_lib.make_eval_task(inputs, trainer_lib.instantiate(loss), metrics, n_batches)
-        values = Evaluator(
-            model, task, precision=bindings.value("laminax.supervised.training.Loop.precision")
-        )()
+        precision = bindings.value("laminax.supervised.training.Loop.precision")
+        values = Evaluation(Evaluator(model, task, precision=precision)())
+        if isinstance(inputs, ImageInputs) and traits_of(task.metrics[0]).is_class_loss:
+            values.classified = images.classify(model, inputs, n_batches, precision)
     if pairs := getattr(inputs, "eval_pairs", None):
         values["bleu"] = translation.score_pairs(TextModel.open(run, step=step), pairs)
     return values
@@ -90,6 +108,8 @@ def _inputs(run: Run, data: Sequence[PathLike], whole: bool, encoding: str | Non
         config.bind(training.argument_of_inputs("encoding", "--encoding"), encoding)
     if whole:
         config.bind(training.argument_of_inputs("evaluate_whole", "--whole"), True)
+    if run.record.images:
+        return images.evaluation_inputs(run, run.record.images, is_other_folder=bool(data))
     tokenizer = run.tokenizer()  # A vocabulary that was learnt afresh would have other ids.
     return training.configured_inputs(**{"tokenizer": tokenizer} if tokenizer else {})
 

@@ -1,23 +1,33 @@
-"""Drawing runs' logs as curves."""
+"""Drawing runs' logs as curves, and a classifier's confusion matrix."""
 
+import logging
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
-from laminax.errors import ConfigError, DataError, did_you_mean, import_extra
+from laminax.errors import ConfigError, DataError, LaminaxError, did_you_mean, import_extra
+from laminax.pipelines.comparing import find_runs
+from laminax.pipelines.evaluation import evaluate
+from laminax.pipelines.images import Classified
 from laminax.runs.folder import RunFolder
+from laminax.runs.run import Run
 
 _STYLES = {"train": {"linestyle": "--", "alpha": 0.6}, "eval": {"marker": "o", "markersize": 3}}
+_MOST_COUNTED, _MOST_NAMED = 20, 50  # Classes, beyond which the matrix has no room for counts, and for names.
 
 
 def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[str] = ()) -> list[str]:
     """Draws a panel for each metric and a colour for each run, and returns the metrics' names.
 
-    By default they are the loss and whatever the runs evaluated.
+    By default they are the loss and whatever the runs evaluated, and for one run that classifies images, its
+    confusion matrix too. A folder of runs, such as a sweep's, stands for all of them.
     """
-    logs = {str(run): RunFolder(run).lines() for run in runs}
+    logs = {str(run): Run(run).folder.lines() for run in find_runs(runs)}
     for run, lines in logs.items():
         if not lines:
             raise DataError(f"{run} has no {RunFolder.METRICS} with lines to draw.")
@@ -36,9 +46,15 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
     n_columns = min(len(names), 3)
     n_rows = math.ceil(len(names) / n_columns)
     library = import_extra("matplotlib.figure", "plot", "Plotting")
-    figure = library.Figure(figsize=(5 * n_columns, 3.6 * n_rows), layout="constrained")
+    classified = _classified(*logs) if len(logs) == 1 and not metrics else None
+    heights = [3.6] * n_rows + ([min(max(0.5 * len(classified.labels), 4), 10) + 1] if classified else [])
+    figure = library.Figure(figsize=(5 * n_columns, sum(heights)), layout="constrained")
+    curves = figure
+    if classified:
+        curves, below = figure.subfigures(2, height_ratios=[sum(heights[:-1]), heights[-1]])
+        _draw_confusion_matrix(below.add_subplot(), classified)
     for panel, name in enumerate(names, start=1):
-        axes = figure.add_subplot(n_rows, n_columns, panel, xlabel="step", title=name)
+        axes = curves.add_subplot(n_rows, n_columns, panel, xlabel="step", title=name)
         for colour, (run, log) in enumerate(logs.items()):
             for split, style in _STYLES.items():
                 points = [
@@ -58,7 +74,33 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi=120)
-    return names
+    return names + ["confusion matrix"] * bool(classified)
+
+
+def _classified(run: str) -> Classified | None:
+    """It takes the model and the images, whose absence is no reason to draw no curves."""
+    try:
+        return evaluate(run).classified if Run(run).record.images else None
+    except LaminaxError as error:
+        logging.getLogger("laminax").warning("The confusion matrix is left out, since eval fails: %s", error)
+        return None
+
+
+def _draw_confusion_matrix(axes: Any, classified: Classified) -> None:
+    """A cell's shade is its share of the row, so that a rare class's mistakes show too."""
+    counts, labels = classified.confusion_matrix(), classified.labels
+    shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="nearest")
+    axes.set(title=f"confusion matrix of {counts.sum():,} images", xlabel="predicted", ylabel="true")
+    if len(labels) <= _MOST_NAMED:
+        slanted = (
+            {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, labels)) > 3 else {}
+        )
+        axes.set_xticks(range(len(labels)), labels, parse_math=False, **slanted)
+        axes.set_yticks(range(len(labels)), labels, parse_math=False)
+    for row, column in np.argwhere(counts) if len(labels) <= _MOST_COUNTED else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], ha="center", va="center", color=colour, fontsize=9)
 
 
 def _label(run: str, runs: Iterable[str]) -> str:

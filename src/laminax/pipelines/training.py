@@ -57,10 +57,11 @@ def check() -> Summary:
     if agent := bindings.value(f"{TRAIN}.agent"):
         model = agent(progress=False).model
         return model.summary(model._input_signature)
-    model = trainer_lib.make_model(bindings.value(f"{TRAIN}.model"))
-    batch = Feed(configured_inputs().train_stream(1), "training").peek()
+    model, inputs = trainer_lib.make_model_and_inputs(bindings.value(f"{TRAIN}.model"), configured_inputs)
+    batch = Feed(inputs.train_stream(1), "training").peek()
     summary = model.summary(shapes.signature(loading.model_inputs(model, batch)))
     loss = trainer_lib.instantiate(bindings.value(f"{TRAIN}.loss_fn", WeightedCategoryCrossEntropy))
+    trainer_lib.require_output_per_class(model, inputs, loss, batch)
     Objective(model, [loss]).dry_run(batch)
     return summary
 

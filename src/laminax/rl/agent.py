@@ -28,13 +28,14 @@ from laminax.rl.environments import make_env
 from laminax.rl.rollouts import EpisodeReturns, Rollout, as_rows
 from laminax.shapes import ShapeDtype
 from laminax.supervised.feeds import Batch
+from laminax.supervised.learning_rates import has_bound_rate, warn_of_overridden_rate
 from laminax.supervised.monitor import StepMonitor
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, to_host
 from laminax.supervised.state import TrainState
 from laminax.supervised.step import Hyperparameters, TrainStep
 from laminax.supervised.trainer import Trainer, seed_everything
-from laminax.supervised.trainer_lib import instantiate, warn_of_unused_rate
+from laminax.supervised.trainer_lib import instantiate
 from laminax.trees import Tree
 
 _MOST_EVAL_COPIES = 32
@@ -120,8 +121,8 @@ class Agent(Trainer):
         self._input_signature = ShapeDtype((self.envs.n_envs, *one.shape), one.dtype)
         self._model.init(self._input_signature, self._seed)
         self.optimizer, self._actor = as_optimizer(instantiate(optimizer)), Actor(self._model, distribution)
-        if self._lr_schedule:
-            warn_of_unused_rate(registry.selector_of(type(self.optimizer)), type(self).__name__)
+        if self._lr_schedule and has_bound_rate(self.optimizer):
+            warn_of_overridden_rate(self.optimizer, registry.selector_of(type(self)) or type(self).__name__)
         step = TrainStep(Objective(self._model, [loss]), self.optimizer, 0, *self._step_settings)
         self._monitor = StepMonitor(step, self._lr_schedule, max_skipped_steps=1)
         self._start([self._monitor], self._seed)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from laminax.checkpoints.content import FORMAT_VERSION
 from laminax.config import bindings, snapshot
+from laminax.data import ImageReader
 from laminax.errors import CheckpointError
 from laminax.models.pretrained.description import Description, as_stored, from_stored
 
@@ -39,6 +40,14 @@ class ImportedTokenizer:
 
 
 @dataclasses.dataclass(frozen=True)
+class ImageClasses:
+    """The class names in the order of the model's outputs, and how an image becomes the model's input."""
+
+    labels: list[str]
+    reader: ImageReader
+
+
+@dataclasses.dataclass(frozen=True)
 class RunRecord:
     is_agent: bool = False
     data_paths: list[str] = dataclasses.field(default_factory=list)
@@ -47,6 +56,8 @@ class RunRecord:
     imported_tokenizers: dict[str, ImportedTokenizer] = dataclasses.field(default_factory=dict)
     model_is_the_import: bool = False  # So a checkpoint holds all that was imported, and no teacher, say.
     fine_tuning: FineTuning | None = None
+    images: ImageClasses | None = None
+    data_checksums: dict[str, str] = dataclasses.field(default_factory=dict)  # By file or folder.
 
     def to_json(self) -> str:
         fields: dict[str, Any] = {"format_version": FORMAT_VERSION} | dataclasses.asdict(self)
@@ -92,6 +103,8 @@ class RunRecord:
     def _from_fields(cls, fields: dict[str, Any]) -> Self:
         if tuning := fields["fine_tuning"]:
             fields["fine_tuning"] = FineTuning(**tuning | {"description": from_stored(tuning["description"])})
+        if images := fields.get("images"):
+            fields["images"] = ImageClasses(images["labels"], ImageReader(**images["reader"]))
         models, tokenizers = fields.pop("imported_models"), fields.pop("imported_tokenizers")
         return cls(
             imported_models={name: from_stored(it) for name, it in models.items()},

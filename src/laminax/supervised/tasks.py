@@ -1,5 +1,6 @@
 """What to train on, and what to measure."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from laminax.errors import ConfigError
 from laminax.layers import Layer
 from laminax.optimizers.optax_wrapper import as_optimizer
 from laminax.supervised.feeds import Batch, Feed
+from laminax.supervised.learning_rates import has_chosen_rate
 
 
 def _require_layer(owner: str, argument: str, given: Any) -> None:
@@ -52,6 +54,12 @@ class TrainTask:
         self.labeled_data, self.feed = labeled_data, Feed(labeled_data, "training")
         self.loss_layer, self.loss_name = loss_layer, loss_name or loss_layer.name
         self.optimizer, self.lr_schedule = as_optimizer(optimizer), lr_schedule
+        if lr_schedule and has_chosen_rate(self.optimizer):
+            logging.getLogger("laminax").warning(
+                "WARNING: %s's learning_rate has no effect, because the task's lr_schedule sets the rate. "
+                "Give the rate to the schedule alone.",
+                type(self.optimizer).__name__,
+            )
         self.n_steps_per_checkpoint = n_steps_per_checkpoint
         self.n_steps_per_permanent_checkpoint = n_steps_per_permanent_checkpoint
         self.sample_batch = self.feed.peek() if sample_batch is None else tuple(sample_batch)

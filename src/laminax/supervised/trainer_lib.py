@@ -14,19 +14,21 @@ import jax
 from laminax import shapes
 from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import CheckpointStore
-from laminax.config import bindings, configurable, parsing, snapshot
-from laminax.data import Inputs, batcher
+from laminax.config import bindings, configurable, parsing, registry, snapshot
+from laminax.data import ImageInputs, Inputs, batcher
+from laminax.data.tables.rows import listed
 from laminax.data.tokenizer import FILE_NAME, Tokenizer
 from laminax.errors import CheckpointError, ConfigError, as_list
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
-from laminax.layers.base import frames, tree
+from laminax.layers.base import frames, loading, tree
 from laminax.layers.base.node import traits_of
 from laminax.models.pretrained import source_record
 from laminax.optimizers import Adafactor
+from laminax.runs.checksums import data_checksums, report_changed_data
 from laminax.runs.folder import RunFolder
-from laminax.runs.record import TRAIN, ImportedTokenizer, RunRecord, bound_data_paths
+from laminax.runs.record import TRAIN, ImageClasses, ImportedTokenizer, RunRecord, bound_data_paths
 from laminax.runs.run import Run, checksum
-from laminax.supervised import hosts
+from laminax.supervised import hosts, learning_rates
 from laminax.supervised.base_loop import BaseLoop
 from laminax.supervised.loop import Loop
 from laminax.supervised.lr_schedules import multifactor
@@ -38,6 +40,7 @@ __all__ = ["train"]
 logger = logging.getLogger("laminax")
 
 _MOST_CHANGES = 12
+_CLASS_COUNTS = ("n_classes", "n_output_classes")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -96,7 +99,8 @@ def train(
     that makes them. `Loop`'s other settings, such as `Loop.precision`, are bound in gin.
 
     Args:
-        lr_schedule_fn: Makes the schedule; None keeps the optimizer's own learning rate.
+        lr_schedule_fn: Makes the schedule, which overrides the optimizer's learning rate, unless it is left
+            without a peak such as `max_value` and so takes that rate for it. None keeps the rate constant.
         eval_steps: How many batches each evaluation takes; None for one whole pass.
         metrics: Eval metrics by name, beside "loss"; by default "accuracy", for a cross-entropy.
         init_checkpoint: Weights to start a new run from: all must fit, unless `init_partially`.
@@ -129,13 +133,13 @@ def train(
 
     with folder.locked() if hosts.is_chief() else contextlib.nullcontext():
         old_config = folder.read_text(folder.CONFIG) if CheckpointStore(folder.path).steps() else None
-        data = None
+        data = task = None
         try:
             if agent is not None:
                 _refuse_beside_an_agent(model, inputs, optimizer, lr_schedule_fn)
                 loop = agent(**settings)
             else:
-                layer, data, loss = make_model(model), make_inputs(inputs), instantiate(loss_fn)
+                (layer, data), loss = make_model_and_inputs(model, inputs), instantiate(loss_fn)
                 task = _make_task(data, loss, optimizer, lr_schedule_fn)
                 if init_checkpoint and old_config is None:
                     signature = shapes.signature(task.sample_batch)
@@ -143,19 +147,29 @@ def train(
                     layer.init_from_file(init_checkpoint, input_signature=signature, partial=init_partially)
                 if old_config and isinstance(tokenizer := getattr(data, "tokenizer", None), Tokenizer):
                     _require_same_vocabulary(folder, tokenizer)
+                if old_config and isinstance(data, ImageInputs):
+                    _require_same_classes(Run(output_dir), data)
+                require_output_per_class(layer, data, loss, task.sample_batch)
                 eval_task = make_eval_task(data, loss, metrics, eval_steps)
-                loop = (loop_fn or Loop)(layer, task, _eval_model(model), eval_task, **settings)
+                loop = (loop_fn or Loop)(layer, task, _eval_model(model, data), eval_task, **settings)
         except CheckpointError:
             _report_changes(old_config, snapshot.text(given_in_python))
             raise
         for scope, selector, argument in bindings.unused():
             key = scope if selector == "gin.macro" else f"{selector.rpartition('.')[2]}.{argument}"
             logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
+        _warn_of_ignored_rate(task)
+        checksums = data_checksums(data) if hosts.is_chief() else {}
+        if old_config:
+            report_changed_data(Run(output_dir).record.data_checksums, checksums)
         if old_config and steps <= loop.step:
+            if _report_changes(old_config, snapshot.text(given_in_python)):
+                logger.warning("None of them is applied, since no step is left to take.")
             logger.warning("The run is already at step %d. Raise train.steps to extend it.", loop.step)
         elif hosts.is_chief():
-            _describe_run(folder, loop, data, old_config, snapshot.text(given_in_python))
+            _describe_run(folder, loop, data, checksums, old_config, snapshot.text(given_in_python))
         loop.run_until(steps)
+        _warn_of_ignored_rate(task)  # Again, since the log has scrolled it away.
     return loop
 
 
@@ -185,10 +199,11 @@ def make_model(model: Any, mode: str = "train") -> Layer:
     return model
 
 
-def _eval_model(model: Any) -> Layer | None:
+def _eval_model(model: Any, data: Inputs) -> Layer | None:
     """Our models follow a call's mode. A user's may have been shaped by the mode that it was built with."""
     is_users = not isinstance(model, Layer) and not getattr(model, "__module__", "").startswith("laminax.")
-    return make_model(model, "eval") if is_users and "mode" in inspect.signature(model).parameters else None
+    takes_mode = is_users and "mode" in inspect.signature(model).parameters
+    return make_model(_with_classes(model, data), "eval") if takes_mode else None
 
 
 def make_inputs(inputs: Any) -> Inputs:
@@ -199,25 +214,50 @@ def make_inputs(inputs: Any) -> Inputs:
     return inputs
 
 
+def make_model_and_inputs(model: Any, inputs: Any) -> tuple[Layer, Inputs]:
+    """The model comes first, unless the inputs may have to tell it how many classes there are."""
+    if not _class_count_arguments(model):
+        return make_model(model), make_inputs(inputs)
+    data = make_inputs(inputs)
+    return make_model(_with_classes(model, data)), data
+
+
+def _class_count_arguments(model: Any) -> list[str]:
+    is_maker = callable(model) and not isinstance(model, Layer)
+    return [name for name in _CLASS_COUNTS if is_maker and name in inspect.signature(model).parameters]
+
+
+def _with_classes(model: Any, data: Inputs) -> Any:
+    """The number of classes becomes a default, so that `config.gin` holds it, and rebuilds the model."""
+    if not isinstance(data, ImageInputs):
+        return model
+    with_defaults = bindings.with_defaults if registry.selector_of(model) else functools.partial
+    return with_defaults(model, **dict.fromkeys(_class_count_arguments(model), len(data.labels)))
+
+
+def require_output_per_class(model: Layer, data: Inputs, loss: Layer, batch: Any) -> None:
+    if isinstance(data, ImageInputs) and traits_of(loss).is_class_loss:
+        outputs = model.output_signature(shapes.signature(loading.model_inputs(model, batch)))
+        if (width := jax.tree.leaves(outputs)[0].shape[-1]) != len(data.labels):
+            raise ConfigError(
+                f"The model scores {width} classes, but the images have {len(data.labels)}: "
+                f"{listed(data.labels)}. If the model takes n_classes, leave that unbound."
+            )
+
+
 def _make_task(data: Inputs, loss: Layer, optimizer: Any, lr_schedule_fn: Any) -> TrainTask:
-    if lr_schedule_fn is not None and not callable(lr_schedule_fn):
-        raise ConfigError(
-            f"train.lr_schedule_fn makes a schedule, as @constant does; got {lr_schedule_fn!r}."
-        )
-    is_schedule = lr_schedule_fn is None or "step" in inspect.signature(lr_schedule_fn).parameters
-    schedule = lr_schedule_fn if is_schedule else lr_schedule_fn()
-    if schedule:
-        warn_of_unused_rate(bindings.referent(f"{TRAIN}.optimizer"), "train")
-    return TrainTask(data.train_stream(jax.device_count()), loss, instantiate(optimizer), schedule)
+    task = TrainTask(data.train_stream(jax.device_count()), loss, instantiate(optimizer))
+    task.lr_schedule = learning_rates.make_schedule(lr_schedule_fn, task.optimizer)
+    return task
 
 
-def warn_of_unused_rate(optimizer_name: str | None, owner: str) -> None:
-    if optimizer_name and bindings.is_changed(f"{optimizer_name}.learning_rate"):
-        logger.warning(
-            "The optimizer's learning_rate has no effect, because %s.lr_schedule_fn sets the rate. "
-            "Change the schedule, or bind %s.lr_schedule_fn = None.",
-            *(owner, owner),
-        )
+def _warn_of_ignored_rate(task: TrainTask | None) -> None:
+    if (
+        task
+        and learning_rates.overrides_rate(task.lr_schedule)
+        and (learning_rates.has_chosen_rate(task.optimizer) or learning_rates.has_bound_rate(task.optimizer))
+    ):
+        learning_rates.warn_of_overridden_rate(task.optimizer, TRAIN)
 
 
 def make_eval_task(
@@ -242,6 +282,15 @@ def _require_same_vocabulary(folder: RunFolder, tokenizer: Tokenizer) -> None:
         )
 
 
+def _require_same_classes(run: Run, data: ImageInputs) -> None:
+    if (saved := run.record.images) and saved.labels != list(data.labels):
+        odd = sorted(set(saved.labels) ^ set(data.labels))
+        raise CheckpointError(
+            f"These images have other classes than {run.path} was trained on. They differ in: "
+            f"{listed(odd) if odd else 'their order'}. Go back to its data, or choose another --output-dir."
+        )
+
+
 def _report_changes(old_config: str | None, new_config: str) -> list[str]:
     changes = [
         it
@@ -255,7 +304,12 @@ def _report_changes(old_config: str | None, new_config: str) -> list[str]:
 
 
 def _describe_run(
-    folder: RunFolder, loop: Any, data: Inputs | None, old_config: str | None, new_config: str
+    folder: RunFolder,
+    loop: Any,
+    data: Inputs | None,
+    checksums: dict[str, str],
+    old_config: str | None,
+    new_config: str,
 ) -> None:
     """Writes the record, the bindings and the tokenizer. An agent has no `data`."""
     imports = source_record.current()
@@ -269,6 +323,8 @@ def _describe_run(
         },
         model_is_the_import=[model for *_, model in imports.models] == [loop.model],
         fine_tuning=getattr(data, "fine_tuning", None),
+        images=ImageClasses(list(data.labels), data.reader) if isinstance(data, ImageInputs) else None,
+        data_checksums=checksums,
     )
     folder.write_text(folder.RECORD, record.to_json())  # First, or config.gin would pass for format 1's.
     kept_as = folder.config_until(loop.step)

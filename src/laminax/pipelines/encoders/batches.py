@@ -198,4 +198,7 @@ def labelled_inputs(
         raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
     data = read_labelled(path or train_path, Columns(text, text_pair, label, encoding), task, labels)
     examples = Examples(data if path else data.split(held_out, seed)[1], tokenizer)
-    return Inputs(lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once())
+    return Inputs(
+        lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once(),
+        paths=[path or train_path],
+    )

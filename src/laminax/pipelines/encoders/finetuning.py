@@ -99,6 +99,7 @@ def finetune(
         lambda _: batches.epochs(seed, eval_examples.checksum()),
         lambda _: eval_batches.once(),
         tokenizer=tokenizer,
+        paths=[path for path in (train_path, eval_path) if path],
     )
     recorded: dict[str, Any] = {"batch_size": batch_size, "held_out": held_out, "seed": seed}
     facts: dict[str, Any] = (

@@ -14,6 +14,7 @@ from laminax.data.tables.reading import table_format
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.layers.base import loading
 from laminax.models import BERTTokenizer, Pretrained, from_pretrained
+from laminax.pipelines import images
 from laminax.pipelines.encoders.packing import EncoderRunner
 from laminax.pipelines.rows import Columns, RowEncoder, in_chunks
 from laminax.pipelines.tasks.base import TASKS
@@ -38,7 +39,16 @@ def predict(
 
     A class comes with its probability, and a number with no score. A tagger gives a list of entities, and
     the probability of its least certain word. The output appears whole or not at all.
+
+    A run that classifies images reads a folder of them, or one, and names each in the column `file`.
     """
+    opened = (
+        Run.open(run_or_model) if not isinstance(run_or_model, tuple) and Run.is_at(run_or_model) else None
+    )
+    if opened and (classes := opened.record.images):
+        if (text, text_pair, encoding) != (None, None, None):
+            raise ConfigError(f"{opened.name} reads images, so leave out --text, --text-pair and --encoding.")
+        return images.predict(opened, classes, input_path, output_path)
     table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
     encoder = _Encoder.open(run_or_model)
     if (task := TASKS.get(encoder.model.description.task)) is None:
