@@ -36,7 +36,7 @@ def eval_command(
         gif=gif,
         encoding=encoding,
     )
-    print(values)
+    print(values.table())
 
 
 def generate_command(

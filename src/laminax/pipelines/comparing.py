@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from laminax.arguments import PathLike
-from laminax.config import snapshot
+from laminax.config import bindings, snapshot
 from laminax.data.image_files import natural_key
 from laminax.data.tables import write_table
 from laminax.errors import ConfigError
@@ -101,14 +101,14 @@ def _differing(settings: list[dict[str, str]]) -> dict[str, str]:
     Where only some runs use a configurable, the binding that refers to it says so, and that is enough.
     """
     owners = [{key.rpartition(".")[0] for key in bound} for bound in settings]
-    keys = [
-        key
-        for key in dict.fromkeys(key for bound in settings for key in bound)
-        if len(
-            {it.get(key) for it, own in zip(settings, owners, strict=True) if key.rpartition(".")[0] in own}
-        )
-        > 1
-    ]
+
+    def values(key: str) -> set[str]:
+        default, owner = repr(bindings.default_of(key)), key.rpartition(".")[0]
+        return {
+            bound.get(key, default) for bound, used in zip(settings, owners, strict=True) if owner in used
+        }
+
+    keys = [key for key in dict.fromkeys(key for bound in settings for key in bound) if len(values(key)) > 1]
     names = [snapshot.short_name(key) for key in keys]
     return {key: name if names.count(name) == 1 else key for key, name in zip(keys, names, strict=True)}
 

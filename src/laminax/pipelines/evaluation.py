@@ -27,11 +27,12 @@ from laminax.supervised.evaluation import Evaluator
 
 
 class Evaluation(dict[str, float]):
-    """Metrics by name. It prints as `laminax eval` does, with a row for each class of images."""
+    """Metrics by name. For a classifier of images, `classified` has its answer for each one."""
 
     classified: images.Classified | None = None
 
-    def __str__(self) -> str:
+    def table(self) -> str:
+        """What `laminax eval` prints: a row for each class, if there are any, then the metrics."""
         scores = self.classified.scores() if self.classified else Scores({})
         return str(dataclasses.replace(scores, overall=self))
 

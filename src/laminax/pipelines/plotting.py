@@ -79,8 +79,13 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
 
 def _classified(run: str) -> Classified | None:
     """It takes the model and the images, whose absence is no reason to draw no curves."""
+    opened = Run(run)
+    if (
+        opened.folder.read_text(RunFolder.RECORD) is None
+    ):  # Format 1 had no images, so its config stays unread.
+        return None
     try:
-        return evaluate(run).classified if Run(run).record.images else None
+        return evaluate(run).classified if opened.record.images else None
     except LaminaxError as error:
         logging.getLogger("laminax").warning("The confusion matrix is left out, since eval fails: %s", error)
         return None

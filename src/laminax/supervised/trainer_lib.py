@@ -246,7 +246,7 @@ def require_output_per_class(model: Layer, data: Inputs, loss: Layer, batch: Any
 
 
 def _make_task(data: Inputs, loss: Layer, optimizer: Any, lr_schedule_fn: Any) -> TrainTask:
-    task = TrainTask(data.train_stream(jax.device_count()), loss, instantiate(optimizer))
+    task = TrainTask(data.train_stream(jax.device_count()), loss, instantiate(optimizer), None)
     task.lr_schedule = learning_rates.make_schedule(lr_schedule_fn, task.optimizer)
     return task
 
