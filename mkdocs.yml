@@ -38,6 +38,7 @@ nav:
   - from-trax.md
   - files.md
   - checkpoints.md
+  - trust.md
   - performance.md
   - architecture.md
   - contributing.md
