@@ -196,6 +196,14 @@ def test_a_rate_is_used_or_is_said_to_be_ignored_before_and_after_training(
     assert rates(tmp_path / "out") == pytest.approx(expected)
 
 
+def test_a_default_rate_in_a_config_is_not_taken_for_an_earlier_override(tmp_path, caplog):
+    (tmp_path / "line.gin").write_text(f"{LINE}SGD.learning_rate = 0.01\n")
+    config.parse(None, "SGD.learning_rate = 0.5")
+    config.parse(tmp_path / "line.gin", "train.steps = 0")
+    train(tmp_path / "run")
+    assert not caplog.text
+
+
 def test_a_rate_given_in_python_that_a_schedule_overrides_is_reported(tmp_path, caplog):
     TrainTask([BATCH], tl.L2Loss(), optimizers.Adam(0.5))
     TrainTask([BATCH], tl.L2Loss(), optimizers.Adam(), lr.constant(0.1))

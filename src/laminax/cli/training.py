@@ -40,9 +40,7 @@ def train_command(
     training.configure(config, data or (), bindings or (), imports or (), encoding)
     if choices:
         if (coordinator, num_processes, process_id) != (None, None, None):
-            raise ConfigError(
-                "A sweep trains in one process. Leave out --coordinator and its two companions."
-            )
+            raise ConfigError("--sweep trains in one process, so it cannot use --coordinator.")
         print(table := sweep(output_dir, choices))
         if failed := [row["run"] for row in table.rows if "error" in row]:
             raise TrainingError(f"These runs did not finish: {', '.join(failed)}.")

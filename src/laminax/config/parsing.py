@@ -45,7 +45,10 @@ def parse(config: PathLike | None = None, bindings: str | Iterable[str] = ()) ->
     """
     register_everything()
     if config is not None:
+        before = _bound()
         parse_file(_find(os.fspath(config), Path()))
+        now = _bound()  # What the config binds anew, or `gin.clear_config` has removed, overrides no longer.
+        OVERRIDES.intersection_update(key for key, value in before.items() if now[key] is value)
     for binding in [bindings] if isinstance(bindings, str) else bindings:
         before = _bound()
         parse_text(binding)

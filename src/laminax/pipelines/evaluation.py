@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from laminax import config
@@ -29,7 +29,9 @@ from laminax.supervised.evaluation import Evaluator
 class Evaluation(dict[str, float]):
     """Metrics by name. For a classifier of images, `classified` has its answer for each one."""
 
-    classified: images.Classified | None = None
+    def __init__(self, values: Mapping[str, float]) -> None:
+        super().__init__(values)
+        self.classified: images.Classified | None = None
 
     def table(self) -> str:
         """What `laminax eval` prints: a row for each class, if there are any, then the metrics."""
@@ -73,7 +75,7 @@ def evaluate(
             inputs, loss, metrics = _of_fine_tuning(opened, tuning, data, encoding)
         else:
             inputs, loss, metrics = _inputs(opened, data, whole, encoding), WeightedCategoryCrossEntropy, None
-        if not data:
+        if not data and opened.record.data_checksums:
             report_changed_data(opened.record.data_checksums, data_checksums(inputs))
         n_batches = bindings.value(f"{TRAIN}.eval_steps")
         is_overridden = any(key[1:] == (TRAIN, "eval_steps") for key in stores.OVERRIDES)

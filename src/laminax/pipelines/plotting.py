@@ -80,10 +80,8 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
 def _classified(run: str) -> Classified | None:
     """It takes the model and the images, whose absence is no reason to draw no curves."""
     opened = Run(run)
-    if (
-        opened.folder.read_text(RunFolder.RECORD) is None
-    ):  # Format 1 had no images, so its config stays unread.
-        return None
+    if opened.folder.read_text(RunFolder.RECORD) is None:
+        return None  # Format 1 had no images, so its config need not be read.
     try:
         return evaluate(run).classified if opened.record.images else None
     except LaminaxError as error:

@@ -13,7 +13,7 @@ from typing import Any
 
 from laminax import config
 from laminax.arguments import PathLike, require_counts
-from laminax.config import bindings, registry, snapshot
+from laminax.config import bindings, registry, snapshot, stores
 from laminax.errors import CheckpointError, ConfigError, LaminaxError, TrainingError
 from laminax.pipelines.comparing import Comparison, compare
 from laminax.runs.record import TRAIN
@@ -72,12 +72,12 @@ def sweep(output_dir: PathLike, choices: str | Sequence[str]) -> Comparison:
 def _grid(choices: Sequence[str]) -> list[list[_Choice]]:
     """Sorted by binding, so that the order of the flags does not change the folders' names."""
     grid: dict[str, list[_Choice]] = {}
-    given = set(map(_full_name, bindings.OVERRIDES))
+    given = set(map(_full_name, stores.OVERRIDES))
     for text in choices:
         with config.isolated(inherit=True):
-            bindings.OVERRIDES.clear()
+            stores.OVERRIDES.clear()
             config.parse(None, text)
-            keys = list(map(_full_name, bindings.OVERRIDES))
+            keys = list(map(_full_name, stores.OVERRIDES))
             values = (
                 bindings.written(keys[0] if "." in keys[0] else f"%{keys[0]}") if len(keys) == 1 else None
             )

@@ -4,7 +4,7 @@ import inspect
 import logging
 from typing import Any
 
-from laminax.config import bindings, parsing, registry
+from laminax.config import bindings, parsing, registry, stores
 from laminax.errors import ConfigError
 from laminax.optimizers import Optimizer
 from laminax.supervised.lr_schedules import Schedule
@@ -51,7 +51,7 @@ def rate_binding(optimizer: Optimizer) -> str:
 def has_bound_rate(optimizer: Optimizer) -> bool:
     """A run's config.gin binds every default, so a default counts only if it was given beside the config."""
     key = rate_binding(optimizer)
-    return any(f"{name}.{argument}" == key for _, name, argument in bindings.OVERRIDES) or (
+    return any(f"{name}.{argument}" == key for _, name, argument in stores.OVERRIDES) or (
         registry.selector_of(type(optimizer)) is not None and bindings.is_changed(key)
     )
 
