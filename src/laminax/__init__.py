@@ -25,7 +25,9 @@ _SUBPACKAGES = (
 _SHORTCUTS = {
     "cache_compilations": ("tuning", "cache_compilations"),
     "configurable": ("config", "configurable"),
+    "fit": ("supervised.fitting", "fit"),
     "load": ("supervised.runs", "load"),
+    "predict": ("supervised.predicting", "predict"),
     "tune_cpu": ("tuning", "tune_cpu"),
 }
 

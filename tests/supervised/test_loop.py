@@ -201,7 +201,7 @@ def test_data_that_runs_out_says_so_and_loses_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"stream": [BATCH[:2]]}, LayerError, "leaves 2 on the stack; L2Loss needs 3"),
+        ({"stream": [BATCH[:1]]}, LayerError, "leaves 1 on the stack; L2Loss needs 2 or 3"),
         ({"loss": tl.BinaryCrossEntropy()}, LayerError, "leaves 3 on the stack; BinaryCrossEntropy needs 2"),
         (
             {"loss": tl.Fn("Rows", lambda a, b, w: a - b)},

@@ -118,6 +118,7 @@ from laminax.layers.core import (
 )
 from laminax.layers.editing import capture, layer_at, replace, set_named_weights
 from laminax.layers.feed_forward import FeedForward, GatedFeedForward
+from laminax.layers.freezing import Frozen
 from laminax.layers.graph import GraphConv
 from laminax.layers.initializers import (
     GlorotNormalInitializer,
@@ -225,6 +226,7 @@ __all__ = [
     "Flatten",
     "FlattenList",
     "Fn",
+    "Frozen",
     "GRUCell",
     "Gate",
     "GatedFeedForward",

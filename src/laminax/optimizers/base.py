@@ -1,5 +1,6 @@
 """What all optimizers share: trees of weights, clipping, and rules by path."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,6 +50,7 @@ class Optimizer:
     """
 
     decay_params: tuple[str, ...] = ("weight_decay", "weight_decay_rate")
+    _excluded: frozenset[str] = frozenset()  # Whole paths that are frozen too; see `_excluding`.
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class Optimizer:
         paths = list(paths)
         for rule in ("frozen", "no_decay", "lr_multipliers"):
             trees.matching(paths, getattr(self, rule), required_by=f"{type(self).__name__}.{rule}")
-        frozen = set(trees.matching(paths, self.frozen))
+        frozen = self._excluded.union(trees.matching(paths, self.frozen))
         return [path for path in paths if path not in frozen]
 
     def initial_slots(self, weight_tree: Tree) -> Slots:
@@ -159,6 +161,14 @@ class Optimizer:
         # A norm of the old weights would make XLA copy each one before it updates it in place.
         metrics = {"gradients_l2": length, "weights_l2": trees.norm([weights[path] for path in moving])}
         return jax.tree.unflatten(jax.tree.structure(weight_tree), weights.values()), new_slots, metrics
+
+    def _excluding(self, paths: Iterable[str]) -> "Optimizer":
+        """This optimizer, with exactly these weights frozen too. The user's object is left as it is."""
+        if not (excluded := frozenset(paths)):
+            return self
+        view = copy.copy(self)
+        view._excluded = excluded
+        return view
 
     def _init_all(self, weights: ByPath) -> ByPath:
         if self.no_decay and not self.opt_params.keys() & self.decay_params:

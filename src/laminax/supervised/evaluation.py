@@ -1,8 +1,11 @@
-"""Measuring a model on an `EvalTask`."""
+"""Measuring a model on an `EvalTask`, and warning of measurements that would mislead."""
 
 import logging
 import math
 import time
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,9 +13,10 @@ import numpy as np
 
 from laminax.errors import DataError
 from laminax.fastmath import random
-from laminax.layers import Layer
-from laminax.layers.base import side_outputs
+from laminax.layers import BatchNorm, Layer
+from laminax.layers.base import side_outputs, tree
 from laminax.layers.base.calls import Named
+from laminax.supervised.callbacks import EarlyStopping
 from laminax.supervised.feeds import Batch
 from laminax.supervised.objective import Objective, count_rows
 from laminax.supervised.sharding import Placement
@@ -25,6 +29,13 @@ _ENDLESS = (
     "A whole pass of the evaluation data has not ended after %d batches. "
     "If the data is endless, set n_eval_batches, or train.eval_steps."
 )
+_CHANGING = (
+    "%s is decided on %s of evaluation data, and each evaluation takes other examples, so chance can decide "
+    "it. For a whole pass, set n_eval_batches, or train.eval_steps, to None."
+)
+_FEW_BATCHES = 16
+
+_warned_of: weakref.WeakSet[BatchNorm] = weakref.WeakSet()
 
 
 class Evaluator:
@@ -44,6 +55,10 @@ class Evaluator:
         self.task, self._placement, self._key = task, placement or Placement(), np.zeros(2, np.uint32)
         self.objective = objective = Objective(model, task.metrics)
         objective.init(task.sample_batch, self._key)
+        self._model, self._mode = model, mode
+        self._pads = task.pad_batches and objective.ignores_rows_of_weight_zero(task.sample_batch)
+        self.decides = ""  # What a loop decides by these metrics, as the subject of a sentence.
+        self._checksums: list[int] = []  # Of the examples in the first two evaluations.
 
         def count(batch: Batch, *arguments: Any) -> Tree:
             counted, _, found = objective(batch, *arguments, mode=mode, precision=precision)
@@ -60,7 +75,10 @@ class Evaluator:
         held = layer.named_weights()
         held |= {path: weight.astype(held[path].dtype) for path, weight in (weights or {}).items()}
         state, warn_at = layer.named_state(), time.monotonic() + 120
-        for index, batch in enumerate(self.task.batches()):
+        warn_of_initial_statistics(self._model, self._mode)
+        for index, batch in enumerate(self._batches()):
+            if self._pads and totals is not None and not totals[1]:  # A logged value would count the padding.
+                batch = _padded(batch, count_rows(self.task.sample_batch))
             key = random.derive(self._key, index)
             counted, id_ranges = self._count(self._placement.split(batch), held, state, key, np.int32(step))
             side_outputs.check_ids(id_ranges)
@@ -76,3 +94,72 @@ class Evaluator:
             values[f"{name}_{index}" if name in values else name] = float(counted.value)
         logged = {name: float(total / weight) for name, (total, weight) in totals[1].items() if weight}
         return values | {f"{name}_logged" if name in values else name: it for name, it in logged.items()}
+
+    def _batches(self) -> Iterator[Batch]:
+        """The task's batches, with a warning if a decision rests on a few that change."""
+        n_batches = self.task.n_eval_batches
+        if not self.decides or n_batches is None or n_batches > _FEW_BATCHES or len(self._checksums) == 2:
+            return self.task.batches()
+        batches = list(self.task.batches())
+        rows = (row for array in jax.tree.leaves(batches) for row in np.atleast_1d(array))
+        self._checksums.append(sum(zlib.crc32(row.tobytes()) for row in rows))  # Their order does not matter.
+        if self._checksums[0] != self._checksums[-1]:
+            logger.warning(_CHANGING, self.decides, f"{n_batches} batches" if n_batches > 1 else "one batch")
+        return iter(batches)
+
+
+def note_decisions(
+    evaluators: Sequence[Evaluator], ranked_by: Sequence[str], callbacks: Sequence[Any]
+) -> None:
+    """Tells each evaluator whether one of its metrics picks the best checkpoint or stops the run."""
+    decisions = dict.fromkeys(ranked_by, "The best checkpoint")
+    decisions |= {it._metric: "The early stop" for it in callbacks if isinstance(it, EarlyStopping)}
+    for name, decision in decisions.items():
+        owners = [
+            evaluator
+            for index, evaluator in enumerate(evaluators)
+            if name.removeprefix(f"task_{index}/") in evaluator.task.metric_names
+        ]
+        for evaluator in (owners or evaluators)[:1]:  # A value that a layer logs is the first task's.
+            evaluator.decides = decision
+
+
+def warn_of_initial_statistics(model: Layer, mode: str | None = None) -> None:
+    """Warns, once for a layer, if a `BatchNorm` will use running statistics that have hardly moved."""
+    for layer in tree.layers(model):
+        state = (
+            dict(zip(layer.state_names, layer._stored["state"], strict=False))
+            if isinstance(layer, BatchNorm)
+            else {}
+        )
+        if "count" not in state or (mode or layer.mode) == "train":
+            continue
+        if layer in _warned_of:
+            return
+        count, momentum = int(state["count"]), layer._momentum
+        # A loop evaluates after its first step only to find faults early. A momentum of 1 is deliberate.
+        if count > 1 and 0.5 < momentum**count < 1:
+            _warned_of.add(layer)
+            logger.warning(
+                "After %d training steps at momentum=%g, %.0f%% of a BatchNorm's statistics is still their "
+                "initial value, so the model can do far worse in eval mode than in training. Train for %s "
+                "steps, or lower BatchNorm.momentum to %.2g.",
+                *(count, momentum, 100 * momentum**count),
+                *(f"{math.ceil(math.log(0.01, momentum)):,}", min(0.01 ** (1 / count), 0.9)),
+            )
+            return
+
+
+def padded_rows(array: Any, n_rows: int) -> np.ndarray:
+    """An array with its last row repeated up to `n_rows`. Zeros might not be valid inputs."""
+    return array if len(array) >= n_rows else np.take(np.asarray(array), np.arange(n_rows), 0, mode="clip")
+
+
+def _padded(batch: Batch, n_rows: int) -> Batch:
+    """A batch that ends with weights, filled up with rows of weight zero."""
+    n_real = count_rows(batch)
+    if n_real >= n_rows or any(array.shape[:1] != (n_real,) for array in jax.tree.leaves(batch)):
+        return batch
+    batch = jax.tree.map(lambda array: padded_rows(array, n_rows), batch)
+    batch[-1][n_real:] = 0
+    return batch

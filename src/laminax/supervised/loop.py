@@ -15,9 +15,10 @@ from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import BatchNorm, Dropout, Layer
 from laminax.layers.base import loading, tree
+from laminax.layers.freezing import unfrozen_layers
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import Cadence
-from laminax.supervised.evaluation import Evaluator
+from laminax.supervised.evaluation import Evaluator, note_decisions
 from laminax.supervised.monitor import Speedometer, StepMonitor
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, Rules
@@ -137,6 +138,7 @@ class Loop(Trainer):
         self._unread: list[tuple[Any, ...]] = []
         self._is_asked_to_stop = False
         self._resume()
+        note_decisions(self._evaluators, self._ranked_by, self.callbacks)
 
     @property
     def eval_model(self) -> Layer:
@@ -162,6 +164,7 @@ class Loop(Trainer):
     def _check_ahead(self, n_steps: int) -> None:
         if len(self.tasks) == 1:
             self.tasks[0].feed.require(n_steps)
+        _set_modes(self._model, None)  # `fit` or `load` may have left it in `eval` mode.
         self._is_asked_to_stop = False
         self._speed.reset()
 
@@ -264,8 +267,9 @@ def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
 
 
 def _set_modes(model: Layer, eval_model: Layer | None) -> None:
+    unfrozen = unfrozen_layers(model)
     for layer in tree.layers(model):
-        if layer._trains_again:
+        if layer._trains_again and id(layer) in unfrozen:
             layer._built_mode, layer._trains_again = "train", False
     for layer, path in tree.walk(eval_model) if eval_model else ():
         if layer.mode == "train" and (

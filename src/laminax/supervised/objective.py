@@ -15,34 +15,54 @@ from laminax.layers.base import frames, initialization, side_outputs, tree
 from laminax.layers.base.calls import Named, call_by_path
 from laminax.layers.base.side_outputs import SideOutput
 from laminax.layers.combinators.stack import as_stack
-from laminax.layers.metrics.totals import Counted, Counting
+from laminax.layers.metrics.totals import Counted, Counting, has_optional_weights
 from laminax.supervised.feeds import Batch
 
 
 class Objective:
-    """Puts a batch on the stack, runs the model, and gives each measure a copy of what is there then."""
+    """Puts a batch on the stack, runs the model, and gives each measure a copy of what is there then.
+
+    A batch may lack its last value, if the measures that reach so deep take it as optional weights.
+    """
 
     def __init__(self, model: Layer, measures: Sequence[Layer]) -> None:
         self._model, self._measures = model, measures
         self.layer = Serial(model, Branch(*map(Counting, measures), name="loss"))
+        depth = self.layer.n_in - model.n_in + model.n_out
+        deepest = [measure for measure in measures if measure.n_in == depth]
+        self._may_lack_weights = depth > model.n_out and all(map(has_optional_weights, deepest))
 
     def init(self, batch: Batch, key: Key, trains: bool = False) -> None:
         """Gives the measures their weights, once it is clear that they fit the model and the batch."""
         self._require_fit(batch, trains)
-        self.layer.init(shapes.signature(batch), key)
+        self.layer.init(shapes.signature(self._as_stack(batch)), key)
         if trains and (state := self.layer.named_state()):
             self._promote_state(batch, state, key)
 
+    def ignores_rows_of_weight_zero(self, batch: Batch) -> bool:
+        """Whether the batch ends with weights, and every measure takes them."""
+        n_left = self._count_left(batch)
+        return len(batch) > self._model.n_in and all(
+            it.n_in == n_left and has_optional_weights(it) for it in self._measures
+        )
+
+    def _as_stack(self, batch: Batch) -> Batch:
+        return (*batch, None) if self._may_lack_weights and len(batch) == self.layer.n_in - 1 else batch
+
+    def _count_left(self, batch: Batch) -> int:
+        return len(batch) - self._model.n_in + self._model.n_out
+
     def _require_fit(self, batch: Batch, trains: bool) -> None:
-        n_left = len(batch) - self._model.n_in + self._model.n_out
+        n_left = self._count_left(batch)
         for measure in self._measures:
             if measure.n_out != 1:
                 raise LayerError(f"{measure.name} must give one number, but gives {measure.n_out} values.")
-            if len(batch) < self._model.n_in or measure.n_in > n_left or (trains and measure.n_in < n_left):
+            least = measure.n_in - (measure.n_in > self._model.n_out and has_optional_weights(measure))
+            if len(batch) < self._model.n_in or least > n_left or (trains and measure.n_in < n_left):
                 raise LayerError(
                     f"A batch has {len(batch)} values ({shapes.describe(batch)}). The model takes "
                     f"{self._model.n_in} and gives {self._model.n_out}, which leaves {n_left} on the stack; "
-                    f"{measure.name} needs {measure.n_in}."
+                    f"{measure.name} needs {least}{f' or {measure.n_in}' * (least < measure.n_in)}."
                 )
 
     def _promote_state(self, batch: Batch, state: Named, key: Key) -> None:
@@ -66,7 +86,7 @@ class Objective:
     ) -> tuple[list[Counted], Named, list[SideOutput]]:
         """Each measure's totals, the new layer state, and the side outputs."""
         with side_outputs.collecting() as found, frames.setting(frames.step, step):
-            outputs, state = call_by_path(self.layer, batch, weights, state, key, **options)
+            outputs, state = call_by_path(self.layer, self._as_stack(batch), weights, state, key, **options)
         measured = zip(self._measures, as_stack(outputs), strict=False)
         return [_as_counted(*pair, count_rows(batch)) for pair in measured], state, found
 
@@ -79,6 +99,7 @@ class Objective:
     def dry_run(self, batch: Batch) -> None:
         """Refuses what `init` and `check_ids` would, with no weight allocated."""
         self._require_fit(batch, trains=True)
+        batch = self._as_stack(batch)
         layer, _ = initialization.infer(self.layer, shapes.signature(batch))
 
         def ranges_of(batch: Batch) -> list[SideOutput]:

@@ -1,5 +1,6 @@
 """Rebuilding the model of a run, with the weights of one of its checkpoints."""
 
+import functools
 from collections.abc import Sequence
 
 from laminax import trees
@@ -11,6 +12,8 @@ from laminax.layers.base import loading, tree
 from laminax.models import Pretrained
 from laminax.runs.record import TRAIN
 from laminax.runs.run import Run
+from laminax.supervised.evaluation import warn_of_initial_statistics
+from laminax.supervised.model_parts import load_part
 from laminax.supervised.trainer_lib import make_model
 
 __all__ = ["load"]
@@ -23,8 +26,9 @@ def load(
     step: int | str | None = None,
     averaged: bool = True,
     overrides: Sequence[str] = (),
+    part: str | None = None,
 ) -> Layer:
-    """A run's model, in `eval` mode, with the weights of its newest checkpoint.
+    """A run's model, in `eval` mode, with the weights of its newest checkpoint, or those that `fit` kept.
 
     Args:
         run: The run's folder. Its `config.gin` rebuilds the model; the bindings in force stay as they are.
@@ -33,9 +37,15 @@ def load(
         step: Another checkpoint: its step, or "best".
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
         overrides: Gin bindings to rebuild the model with.
+        part: Load and return only the layer at this path, such as "encoder". `model` may be that part alone,
+            or any model that holds it at this path.
     """
     opened = Run.open(run)
-    return load_checkpoint(opened, opened.read(step), model, averaged, overrides)
+    checkpoint = opened.read(step)
+    if step is None and "BestWeights_0" in checkpoint.extras.get("callbacks", ()):
+        checkpoint = opened.read(opened.best_step())
+    load_into = functools.partial(load_checkpoint, opened, averaged=averaged, overrides=overrides)
+    return load_into(checkpoint, model) if part is None else load_part(load_into, checkpoint, model, part)
 
 
 def load_checkpoint(
@@ -52,6 +62,7 @@ def load_checkpoint(
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
     tree.set_eval_mode(model)
+    warn_of_initial_statistics(model)
     return model
 
 

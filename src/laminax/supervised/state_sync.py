@@ -11,9 +11,10 @@ import numpy as np
 from laminax import ops, trees
 from laminax.checkpoints import Checkpoint
 from laminax.errors import CheckpointError, ConfigError, as_list
-from laminax.layers import Layer
+from laminax.layers import BatchNorm, Layer
 from laminax.layers.base import loading, tree
 from laminax.layers.base.calls import Named
+from laminax.layers.freezing import unfrozen_layers
 from laminax.supervised.sharding import Placement, to_host
 from laminax.supervised.state import TaskState, TrainState
 from laminax.supervised.step import TrainStep
@@ -40,6 +41,7 @@ class StateSync:
         if eval_model is not None:
             _require_same_weights(eval_model, model)
         self.state, self.shardings = self._initial_state(key)
+        _warn_of_moving_statistics(model, steps)
         self._is_published = False
         self.publish()
 
@@ -123,7 +125,7 @@ class StateSync:
         def with_slots(state: TrainState) -> TrainState:
             tasks = (
                 dataclasses.replace(
-                    task, slots=step.optimizer.initial_slots(state.weights | task.loss_weights)
+                    task, slots=step.update_rule.initial_slots(state.weights | task.loss_weights)
                 )
                 for step, task in zip(self._steps, state.tasks, strict=True)
             )
@@ -149,6 +151,30 @@ def _with_matching_shapes(saved: Mapping[str, np.ndarray], wanted: Named) -> dic
         for name, array in wanted.items()
         if name in saved and saved[name].shape == array.shape
     }
+
+
+def _warn_of_moving_statistics(model: Layer, steps: Sequence[TrainStep]) -> None:
+    """Names each `BatchNorm` that runs in `train` mode, although every task's optimizer freezes it."""
+
+    def is_frozen(layer: BatchNorm, path: str) -> bool:
+        paths = [tree.join(path, name) for name in layer.weight_names or layer.state_names]
+        return all(trees.matching(paths, step.optimizer.frozen) == paths for step in steps)
+
+    running = unfrozen_layers(model)
+    moving = [
+        path
+        for layer, path in tree.walk(model)
+        if isinstance(layer, BatchNorm)
+        and id(layer) in running
+        and layer.mode == "train"
+        and is_frozen(layer, path)
+    ]
+    if moving:
+        logger.warning(
+            "The optimizer's frozen= stops the weights of these BatchNorm layers, but their statistics still "
+            "follow the training data:%s\nTo keep a part of a model as it is, wrap it in tl.Frozen.",
+            as_list(moving, 3),
+        )
 
 
 def _require_same_weights(eval_model: Layer, model: Layer) -> None:

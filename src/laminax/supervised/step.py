@@ -19,6 +19,7 @@ from laminax.layers import Dropout, Totals
 from laminax.layers.base import side_outputs, tree
 from laminax.layers.base.calls import Named
 from laminax.layers.base.side_outputs import SideOutput
+from laminax.layers.freezing import frozen_paths
 from laminax.ops import policy
 from laminax.optimizers import Optimizer
 from laminax.supervised.feeds import Batch
@@ -84,10 +85,15 @@ class TrainStep:
         policy.check(precision=self.precision)
 
     @functools.cached_property
+    def update_rule(self) -> Optimizer:
+        """The optimizer, with the weights of `Frozen` layers among its frozen ones."""
+        return self.optimizer._excluding(frozen_paths(self.objective.layer))
+
+    @functools.cached_property
     def trainable(self) -> list[str]:
         weights = self.objective.layer.named_weights()
         return [
-            it for it in self.optimizer.trainable(weights) if jnp.issubdtype(weights[it].dtype, jnp.inexact)
+            it for it in self.update_rule.trainable(weights) if jnp.issubdtype(weights[it].dtype, jnp.inexact)
         ]
 
     @functools.cached_property
@@ -157,7 +163,7 @@ class TrainStep:
             return {path: named[path].astype(like[path].dtype) for path in like}
 
         task, tasks = state.tasks[self.task_index], list(state.tasks)
-        weights, slots, _ = self.optimizer.tree_update(
+        weights, slots, _ = self.update_rule.tree_update(
             task.n_updates,
             grads,
             state.weights | task.loss_weights,

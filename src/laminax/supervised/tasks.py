@@ -23,7 +23,7 @@ class TrainTask:
 
     Args:
         labeled_data: Batches, each a tuple that goes on the stack whole: the model takes what it needs from
-            the top, and the loss gets the model's output and the rest.
+            the top, and the loss gets the model's output and the rest. Loss weights are optional.
         loss_layer: Gives one number. Its own weights, if it has any, are trained too.
         optimizer: One of ours, or an Optax transformation.
         lr_schedule: The learning rate at each step, counted from 1; by default the optimizer's own.
@@ -69,6 +69,10 @@ class EvalTask:
     """Data, and the metrics to compute on it.
 
     Each evaluation takes the next `n_eval_batches` batches, or with None one whole pass from the start.
+
+    With `pad_batches`, a batch with fewer rows than the first is filled with rows of weight zero, so that it
+    needs no compilation of its own. The model must treat each row by itself. Batches are padded only if they
+    end with weights that every metric takes, and the model logs no values, so the result stays exact.
     """
 
     def __init__(
@@ -78,6 +82,8 @@ class EvalTask:
         metric_names: Sequence[str] | None = None,
         n_eval_batches: int | None = 1,
         sample_batch: Batch | None = None,
+        *,
+        pad_batches: bool = False,
     ) -> None:
         self.metrics = [metrics] if isinstance(metrics, Layer) else list(metrics)
         for metric in self.metrics:
@@ -87,7 +93,7 @@ class EvalTask:
             raise ConfigError(f"EvalTask got {len(self.metrics)} metrics and {len(self.metric_names)} names.")
         if n_eval_batches is not None:
             require_counts("EvalTask", n_eval_batches=n_eval_batches)
-        self.labeled_data, self.n_eval_batches = labeled_data, n_eval_batches
+        self.labeled_data, self.n_eval_batches, self.pad_batches = labeled_data, n_eval_batches, pad_batches
         self.feed = Feed(labeled_data, "evaluation", repeats=True)
         self.sample_batch = self.feed.peek() if sample_batch is None else tuple(sample_batch)
 

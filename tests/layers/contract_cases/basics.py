@@ -52,6 +52,10 @@ CASES = {
     "Composite": Case(lambda: tl.Composite(tl.Dense(3)), X),
     "Cond": Case(lambda: tl.Cond(is_positive(), tl.Dense(4), tl.LayerNorm()), (X, Y)),
     "FlattenList": Case(tl.FlattenList, [X, [Y]]),
+    "Frozen": Case(lambda: tl.Frozen([tl.Dropout(0.3), tl.Tanh()]), X),
+    "Frozen with weights": Case(
+        lambda: tl.Frozen(tl.CausalAttention(4, 2, 0.3)), X, decodes=True, differentiable=False
+    ),
     "Gate": Case(tl.Gate, (X, Y, Z)),
     "Parallel": Case(lambda: tl.Parallel(tl.Dense(3), tl.Dense(2)), (X, Y)),
     "Remat": Case(lambda: tl.Remat([tl.Dense(3), tl.Dropout(0.3)]), X),

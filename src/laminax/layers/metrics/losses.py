@@ -1,4 +1,4 @@
-"""Losses. Each takes the model's output, the targets and, unless it says otherwise, a weight for each."""
+"""Losses. Each takes the model's output, the targets and, unless it says otherwise, optional weights."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,10 @@ from laminax.errors import ConfigError
 from laminax.layers.base import Layer, side_outputs
 from laminax.layers.base.node import Traits
 from laminax.layers.metrics.totals import Metric, Totals, shaped_like, sum_of, weighted
+
+
+class ClassLoss(Metric):
+    """A loss whose targets are the numbers of classes."""
 
 
 def checked_labels(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> jax.Array:
@@ -36,7 +40,7 @@ def _cross_entropy(name: str, n_in: int, smoothing: float | None = None, cutoff:
         losses = jax.nn.logsumexp(logits, axis=-1) - expected
         return weighted(jnp.maximum(losses - cutoff, 0) if cutoff else losses, weights)
 
-    metric = Metric(name, count, n_in)
+    metric = ClassLoss(name, count, n_in)
     metric.traits = Traits(is_class_loss=n_in == 3)
     return metric
 
@@ -74,24 +78,26 @@ def CrossEntropyLossWithLogSoftmax() -> Layer:
 @configurable
 def CrossEntropySum() -> Layer:
     """The weighted sum of the cross-entropy, from logits or from log-probabilities."""
-    return Metric("CrossEntropySum", _cross_entropy("CrossEntropySum", 3).count, 3, finish=sum_of)
+    return ClassLoss("CrossEntropySum", _cross_entropy("CrossEntropySum", 3).count, 3, finish=sum_of)
 
 
 @configurable
 def BinaryCrossEntropy() -> Layer:
     """The mean cross-entropy of logits against targets from 0 to 1, with no weights."""
 
-    def count(logits: jax.Array, targets: jax.Array) -> Totals:
-        return weighted(jax.nn.softplus(logits) - logits * shaped_like(targets, logits, "targets"))
+    def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
+        return weighted(jax.nn.softplus(logits) - logits * shaped_like(targets, logits, "targets"), weights)
 
     return Metric("BinaryCrossEntropy", count, 2)
 
 
-def _count_from_probabilities(probabilities: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
+def _count_from_probabilities(
+    probabilities: jax.Array, targets: jax.Array, weights: jax.Array | None = None
+) -> Totals:
     targets = shaped_like(targets, probabilities, "targets")
     # The floor keeps a saturated sigmoid's loss and gradient finite.
     log_yes, log_no = (jnp.log(jnp.maximum(p, 1e-18)) for p in (probabilities, 1 - probabilities))
-    return weighted(-targets * log_yes - (1 - targets) * log_no, weights)
+    return weighted(-(targets * log_yes + (1 - targets) * log_no), weights)
 
 
 @configurable
@@ -110,7 +116,7 @@ def BinaryCrossEntropySum() -> Layer:
 def L2Loss() -> Layer:
     """The weighted mean of the squared error."""
 
-    def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
+    def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
         return weighted(jnp.square(outputs - shaped_like(targets, outputs, "targets")), weights)
 
     return Metric("L2Loss", count, 3)
@@ -120,7 +126,7 @@ def L2Loss() -> Layer:
 def SmoothL1Loss() -> Layer:
     """The weighted mean of `error² / 2` where the error is under 1, and `|error| - 1/2` beyond."""
 
-    def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
+    def count(outputs: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
         error = jnp.abs(outputs - shaped_like(targets, outputs, "targets"))
         return weighted(jnp.where(error < 1, error**2 / 2, error - 0.5), weights)
 
@@ -130,4 +136,5 @@ def SmoothL1Loss() -> Layer:
 @configurable
 def WeightedSum() -> Layer:
     """`sum(values * weights)`."""
-    return Metric("WeightedSum", weighted, 2, finish=sum_of)
+    # Its weights are required, or targets would pass for them unnoticed.
+    return Metric("WeightedSum", lambda values, weights: weighted(values, weights), 2, finish=sum_of)

@@ -1,23 +1,29 @@
 """Measures of how often a model is right."""
 
+import logging
 from collections.abc import Callable
 
 import jax
 
 from laminax.config import configurable
-from laminax.layers.base import Layer
+from laminax.layers.base import Layer, frames
 from laminax.layers.combinators import Serial
 from laminax.layers.core import one_hot
 from laminax.layers.metrics.losses import checked_labels
 from laminax.layers.metrics.totals import Metric, Totals, mean_of, shaped_like, weighted
+
+_ONE_OUTPUT = (
+    "%s picks the largest output, but there is only one, so it always picks class 0. Use "
+    "Accuracy(ThresholdToBinary(0)) for one logit, or Accuracy(ThresholdToBinary()) for a probability."
+)
 
 
 def _count_right(predictions: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
     return weighted(predictions == shaped_like(targets, predictions, "targets"), weights)
 
 
-def _count_right_rows(predictions: jax.Array, targets: jax.Array, weights: jax.Array) -> Totals:
-    counts = shaped_like(weights, predictions, "weights", may_broadcast=True) != 0
+def _count_right_rows(predictions: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
+    counts = shaped_like(1 if weights is None else weights, predictions, "weights", may_broadcast=True) != 0
     is_wrong = counts & (predictions != shaped_like(targets, predictions, "targets"))
     positions = tuple(range(1, predictions.ndim))
     return weighted(~is_wrong.any(positions), counts.any(positions))
@@ -26,7 +32,13 @@ def _count_right_rows(predictions: jax.Array, targets: jax.Array, weights: jax.A
 def _classified(name: str, classifier: Layer | None, count: Callable[..., Totals], n_in: int) -> Layer:
     if classifier is not None:
         return Serial(classifier, Metric(name, count, n_in), name=name, sublayers_to_print=[])
-    return Metric(name, lambda logits, *rest: count(logits.argmax(axis=-1), *rest), n_in)
+
+    def count_largest(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
+        if logits.shape[-1] == 1 and frames.init_trace.get():
+            logging.getLogger("laminax").warning(_ONE_OUTPUT, name)
+        return count(logits.argmax(axis=-1), targets, weights)
+
+    return Metric(name, count_largest, n_in)
 
 
 @configurable
@@ -65,12 +77,17 @@ def MaskedSequenceAccuracy() -> Layer:
 
 
 def _f_score(name: str, beta: float, first_class: int, by_support: bool) -> Layer:
-    def count(logits: jax.Array, targets: jax.Array) -> Totals:
+    def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
         true, predicted = (
             one_hot(labels.reshape(-1), logits.shape[-1])[:, first_class:]
-            for labels in (checked_labels(logits, targets), logits.argmax(axis=-1))
+            for labels in (checked_labels(logits, targets, weights), logits.argmax(axis=-1))
         )
-        return Totals((true * predicted).sum(axis=0), (true.sum(axis=0), predicted.sum(axis=0)))
+        counts = true * predicted, true, predicted
+        if weights is not None:
+            by_row = shaped_like(weights, logits[..., 0], "weights", may_broadcast=True).reshape(-1, 1)
+            counts = jax.tree.map(lambda it: it * by_row, counts)
+        n_right, n_true, n_predicted = (it.sum(axis=0) for it in counts)
+        return Totals(n_right, (n_true, n_predicted))
 
     def finish(totals: Totals) -> jax.Array:
         n_true, n_predicted = totals.weight

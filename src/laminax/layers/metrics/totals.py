@@ -1,6 +1,8 @@
 """Losses and metrics as totals that add up over batches, so that no result depends on the batch size."""
 
+import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -10,7 +12,8 @@ import jax.numpy as jnp
 
 from laminax import ops, shapes
 from laminax.errors import LayerError
-from laminax.layers.base import PureLayer, frames, tree
+from laminax.layers.base import Layer, PureLayer, frames, tree
+from laminax.layers.combinators.composition import Serial
 from laminax.layers.combinators.stack import as_stack
 from laminax.layers.combinators.wrappers import Wrapper
 
@@ -59,7 +62,8 @@ class Metric(PureLayer):
     >>> float(root_mean_square(jnp.full(4, 3.0)))
     3.0
 
-    By default `finish` gives `sum / weight`, or zero if nothing had weight.
+    By default `finish` gives `sum / weight`, or zero if nothing had weight. If the last parameter of `count`
+    is `weights=None`, a batch may leave the weights out.
     """
 
     def __init__(
@@ -68,12 +72,42 @@ class Metric(PureLayer):
         super().__init__(count, n_in, name=name)
         self.count, self.finish = count, finish
 
+    def __call__(self, x: Any = (), *arguments: Any, **options: Any) -> Any:
+        if isinstance(x, tuple | list) and len(x) == self.n_in - 1 and has_optional_weights(self):
+            x = (*x, None)
+        return super().__call__(x, *arguments, **options)
+
     def forward(self, inputs: Any, weights: Any = ()) -> Any:
         counted = Counted(self.count(*as_stack(inputs)), self.finish)
         value, noted = counted.value, _counted.get()
         if noted is not None:
             noted.append((value, counted))
         return value
+
+
+def has_optional_weights(measure: Layer) -> bool:
+    """Whether the last input of a loss or a metric is weights, for which None may stand."""
+    if isinstance(measure, Metric):
+        return _place_of_weights(measure) == measure.n_in - 1
+    if not isinstance(measure, Serial | Wrapper) or not measure.sublayers:
+        return False
+    *before, last = measure.sublayers
+    reach = Serial(before).n_in if before else 0
+    return reach < measure.n_in and measure.n_out == 1 and has_optional_weights(last)
+
+
+def with_weights(measure: Layer) -> Layer:
+    """An unweighted `Metric` that could count weights, as one that takes them. Any other layer as it is."""
+    if isinstance(measure, Metric) and _place_of_weights(measure) == measure.n_in:
+        measure = copy.copy(measure)
+        measure._n_in += 1
+    return measure
+
+
+def _place_of_weights(metric: Metric) -> int | None:
+    parameters = list(inspect.signature(metric.count).parameters.values())
+    is_last = parameters and parameters[-1].name == "weights" and parameters[-1].default is None
+    return len(parameters) - 1 if is_last else None
 
 
 def weighted(values: jax.Array, weights: jax.Array | None = None) -> Totals:
