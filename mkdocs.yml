@@ -20,6 +20,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - arrays.md
   - layers.md
   - editing.md
   - architectures.md

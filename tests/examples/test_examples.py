@@ -79,6 +79,28 @@ def test_the_graph_tells_what_the_features_cannot(run):
     assert float(printed["accuracy from the graph"]) > 0.85
 
 
+@pytest.mark.slow
+def test_the_vaes_decoder_alone_draws_varied_curves_like_the_real_ones(run):
+    printed = run("vae.py")
+    assert (
+        float(printed["error of a drawn curve against the nearest real one"]) < 0.08
+    )  # Their mean has 0.25.
+    assert int(printed["places where a drawn bump peaks"]) >= 8
+
+
+@pytest.mark.slow
+def test_the_gan_covers_the_whole_ring(run):
+    printed = run("gan.py")
+    assert float(printed["mean distance from the ring"]) < 0.2  # The real points have 0.08.
+    assert float(printed["share of points in the emptiest eighth"]) > 0.06
+
+
+def test_the_student_learns_from_a_teacher_that_stays_as_it_was(run):
+    printed = run("distillation.py", "--epochs", 4)
+    assert printed["teacher's accuracy after teaching"] == printed["teacher's accuracy before teaching"]
+    assert float(printed["student's accuracy"]) > 0.88
+
+
 def test_a_custom_layer_and_optimizer_train_from_gin(tmp_path):
     assert train(EXAMPLES / "custom_parts.gin", tmp_path / "run")["loss"] < 0.05  # Predicting zero gives 0.5.
     frequencies = laminax.load(tmp_path / "run").named_weights()["snake_0/frequency"]

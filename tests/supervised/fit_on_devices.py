@@ -27,8 +27,10 @@ def fitted(folder=None):
 
 if __name__ == "__main__":
     model, loop = fitted()
+    reloaded = laminax.load(sys.argv[1], build())
     seen = {
-        "reloaded": laminax.predict(laminax.load(sys.argv[1], build()), X).tolist(),
+        "weights": {path: it.tolist() for path, it in reloaded.named_weights().items()},
+        "reloaded": laminax.predict(reloaded, X).tolist(),
         "fitted": laminax.predict(model, X).tolist(),
         "losses": [value for _, value in loop.history.get("eval", "metrics/loss")],
         "n_devices": loop.n_devices,

@@ -289,7 +289,8 @@ def test_another_process_reloads_the_best_model_and_fits_alike_on_four_devices(t
     model, loop = script.fitted(tmp_path)
     with started(script.__name__, tmp_path, n_devices=4) as process:
         seen = json.loads(output_of(process))
-    assert seen["reloaded"] == laminax.predict(model, script.X).tolist()
+    assert seen["weights"] == {path: it.tolist() for path, it in model.named_weights().items()}
+    np.testing.assert_allclose(seen["reloaded"], laminax.predict(model, script.X), atol=1e-6)
     assert seen["n_devices"] == 4
     assert seen["losses"] == pytest.approx(evaluated(loop), abs=1e-5)
     np.testing.assert_allclose(seen["fitted"], seen["reloaded"], atol=1e-5)

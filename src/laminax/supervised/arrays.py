@@ -35,7 +35,7 @@ class Source:
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
             raise DataError(f"{name} has masked values. Fill them in, or drop their rows.")
         try:
-            self.values = values if hasattr(values, "iloc") else np.asarray(values)
+            self.values: Any = values if hasattr(values, "iloc") else np.asarray(values)
         except ValueError:
             raise DataError(f"{name} has rows of unequal lengths. Pad them.") from None
         if not self.values.ndim:

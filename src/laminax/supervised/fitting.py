@@ -49,6 +49,7 @@ def fit(
 ) -> Loop:
     """Trains a model on arrays, and leaves it in `eval` mode with the weights of its best epoch.
 
+    >>> import numpy as np
     >>> from laminax import layers as tl, optimizers
     >>> model, x = tl.Dense(1), np.linspace(-1, 1, 200)
     >>> loop = fit(model, x, 3 * x, loss=tl.L2Loss, optimizer=optimizers.SGD(0.3), progress=False)
