@@ -191,6 +191,20 @@ def test_a_function_that_picks_the_column_itself_gets_the_targets_as_given():
     np.testing.assert_allclose(model.weights[0][:, 0], [1, -2, 0.5], atol=0.01)
 
 
+def test_a_function_is_not_broadcast_over_a_square_batch_of_sequences():
+    x = X[:9].reshape(3, 3, 3)
+    loop = fit(
+        model := tl.Dense(1),
+        x,
+        x[..., 0],
+        loss=lambda out, y: ((out - y) ** 2).mean(),
+        validation=(x, x[..., 0]),
+    )
+    assert min(evaluated(loop)) == pytest.approx(
+        np.mean((laminax.predict(model, x) - x[..., :1]) ** 2), rel=1e-5
+    )
+
+
 def test_pandas_is_read_by_position_whatever_its_index_and_dtypes(caplog):
     frame = pd.DataFrame({"a": X[:, 0], "b": pd.array(LABELS, "Int64"), "c": X[:, 2] > 0, "y": Y})
     frame = frame.sample(frac=1, random_state=0)

@@ -127,16 +127,12 @@ def note_decisions(
 def warn_of_initial_statistics(model: Layer, mode: str | None = None) -> None:
     """Warns, once for a layer, if a `BatchNorm` will use running statistics that have hardly moved."""
     for layer in tree.layers(model):
-        state = (
-            dict(zip(layer.state_names, layer._stored["state"], strict=False))
-            if isinstance(layer, BatchNorm)
-            else {}
-        )
-        if "count" not in state or (mode or layer.mode) == "train":
+        if not isinstance(layer, BatchNorm) or (mode or layer.mode) == "train":
             continue
         if layer in _warned_of:
             return
-        count, momentum = int(state["count"]), layer._momentum
+        state = dict(zip(layer.state_names, layer._stored["state"], strict=False))
+        count, momentum = int(state.get("count", 0)), layer._momentum
         # A loop evaluates after its first step only to find faults early. A momentum of 1 is deliberate.
         if count > 1 and 0.5 < momentum**count < 1:
             _warned_of.add(layer)

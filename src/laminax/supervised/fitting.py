@@ -1,5 +1,6 @@
 """`fit`: from arrays to a trained model, through an ordinary `Loop`."""
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -20,7 +21,6 @@ from laminax.supervised import arrays, runs
 from laminax.supervised.callbacks import EarlyStopping, TrainingStepCallback
 from laminax.supervised.feeds import Batch
 from laminax.supervised.loop import Loop
-from laminax.supervised.objective import count_rows
 from laminax.supervised.sharding import to_host
 from laminax.supervised.tasks import EvalTask, TrainTask
 
@@ -222,13 +222,18 @@ def _without_broadcasting(measure: Layer, inputs: Batch) -> Any:
         with side_outputs.collecting():
             return measure.forward(inputs)
 
-    def makes_a_square(inputs: Batch) -> bool:
+    def largest_value(inputs: Batch) -> int:
         values = (it for equation in jax.make_jaxpr(forward)(inputs).eqns for it in equation.outvars)
-        return any(getattr(it.aval, "shape", ()).count(count_rows(inputs)) > 1 for it in values)
+        return max((getattr(it.aval, "size", 0) for it in values), default=0)
 
     outputs, *rest = inputs
-    if all(isinstance(it, jax.Array) and it.size == outputs.size for it in inputs):
+    if (
+        all(isinstance(it, jax.Array) and it.size == outputs.size for it in inputs)
+        and rest[0].ndim != outputs.ndim
+    ):
         reshaped = outputs, *(it.reshape(outputs.shape) for it in rest)
-        if rest[0].ndim != outputs.ndim and makes_a_square(inputs) and not makes_a_square(reshaped):
-            inputs = reshaped
+        with contextlib.suppress(
+            TypeError, ValueError
+        ):  # It may work only with the shapes that it was given.
+            inputs = min(inputs, reshaped, key=largest_value)
     return measure.forward(inputs)
