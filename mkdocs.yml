@@ -37,6 +37,7 @@ nav:
   - from-trax.md
   - files.md
   - checkpoints.md
+  - trust.md
   - performance.md
   - architecture.md
   - contributing.md
