@@ -146,3 +146,8 @@ def test_a_default_that_comes_or_goes_is_no_change():
     old = "laminax.layers.Dense.name = None\nlaminax.layers.Dense.use_bias = False\n"
     new = "laminax.layers.Dense.use_bfloat16 = False\n"
     assert snapshot.changes(old, new) == ["Dense.use_bias: False -> unset"]
+
+
+def test_a_scoped_constant_is_our_schedule():
+    config.parse(None, ["takes_anything.width = @slow/constant", "slow/constant.value = 0.5"])
+    assert takes_anything()[0]()(7) == 0.5

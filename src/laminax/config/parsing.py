@@ -26,7 +26,7 @@ _SUBPACKAGES = ("data", "layers", "models", "optimizers", "supervised", "rl", "p
 _INCLUDE = re.compile(r"""^include\s+["'](.+?)["'][ \t]*(?:#.*)?$""", re.MULTILINE)
 _TRAX_IMPORT = re.compile(r"^(import|from)\s+trax\b.*$", re.MULTILINE)
 # gin has a `constant` of its own, which no config ever means.
-_BARE_CONSTANT = re.compile(r"(@|^)constant(?=\.value\b|\s*$|\(\))", re.MULTILINE)
+_BARE_CONSTANT = re.compile(r"((?:@|^)(?:[\w.]+/)*)constant(?=\.value\b|\s*$|\(\))", re.MULTILINE)
 _STRING_OR_TRAX_NAME = re.compile(r"""("[^"\n]*"|'[^'\n]*'|#.*)|(?<![\w.])trax((?:\.\w+)+)""")
 
 

@@ -15,9 +15,10 @@ from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import BatchNorm, Dropout, Layer
 from laminax.layers.base import loading, tree
+from laminax.layers.freezing import unfrozen_layers
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import Cadence
-from laminax.supervised.evaluation import Evaluator
+from laminax.supervised.evaluation import Evaluator, note_decisions
 from laminax.supervised.monitor import Speedometer, StepMonitor
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, Rules
@@ -105,7 +106,7 @@ class Loop(Trainer):
         )
         eval_model = None if eval_model is model else eval_model
         self._model, self._eval_model = model, eval_model or tree.eval_view(model)
-        self._readers_of_step: list[Layer] = []
+        self._published_step = 0
         _set_modes(model, eval_model)
         self._which_task = which_task or (lambda step: step % len(self.tasks))
         self._placement = Placement(n_devices, model_axis_size, sharding)
@@ -126,8 +127,6 @@ class Loop(Trainer):
             for index, (objective, task) in enumerate(zip(objectives, self.tasks, strict=True))
         ]
         self._start(monitors, key, eval_model)
-        layers = *tree.layers(model), *tree.layers(self._eval_model)
-        self._readers_of_step = [layer for layer in layers if layer._n_steps_trained is not None]
         out_shardings = self._sync.shardings, self._placement.replicated
         self._compiled = [jax.jit(it.step, donate_argnums=0, out_shardings=out_shardings) for it in monitors]
         mode = "eval" if eval_model is None else None
@@ -139,6 +138,7 @@ class Loop(Trainer):
         self._unread: list[tuple[Any, ...]] = []
         self._is_asked_to_stop = False
         self._resume()
+        note_decisions(self._evaluators, self._ranked_by, self.callbacks)
 
     @property
     def eval_model(self) -> Layer:
@@ -148,8 +148,10 @@ class Loop(Trainer):
 
     def _publish(self) -> None:
         super()._publish()
-        for layer in self._readers_of_step:
-            layer._n_steps_trained = self.step
+        if self._published_step != self.step:
+            self._published_step = self.step
+            for model in (self._model, self._eval_model):
+                tree.set_steps_trained(model, self.step)
 
     def status(self) -> Mapping[str, float]:
         recent = {**self._logged.get("train", (0, {}))[1], **self._monitors[0].tally.values()}
@@ -159,9 +161,9 @@ class Loop(Trainer):
     # Stepping.
 
     def _check_ahead(self, n_steps: int) -> None:
-        tree.restore_train_mode(self._model)  # It may have been loaded into since.
         if len(self.tasks) == 1:
             self.tasks[0].feed.require(n_steps)
+        _set_modes(self._model, None)  # `fit` or `load` may have left it in `eval` mode.
         self._is_asked_to_stop = False
         self._speed.reset()
 
@@ -264,8 +266,10 @@ def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
 
 
 def _set_modes(model: Layer, eval_model: Layer | None) -> None:
-    model._call_mode = None
-    tree.restore_train_mode(model)
+    model._call_mode, unfrozen = None, unfrozen_layers(model)
+    for layer in tree.layers(model):
+        if layer._was_in_train_mode and id(layer) in unfrozen:
+            layer._built_mode, layer._was_in_train_mode = "train", False
     for layer, path in tree.walk(eval_model) if eval_model else ():
         if layer.mode == "train" and (
             isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.rate)

@@ -74,7 +74,7 @@ def current_step() -> jax.Array:
     the model has been trained for, as a `Loop` or `laminax.load` last told it, and otherwise 0.
     """
     step, call = frames.step.get(), frames.call.get()
-    if call and frames.init_trace.get():  # Asks a loop to keep this layer told.
+    if call and frames.init_trace.get():  # So that `tree.set_steps_trained` tells it.
         call.layer._n_steps_trained = call.layer._n_steps_trained or 0
     if step is None:
         step = (call and call.layer._n_steps_trained) or 0

@@ -233,8 +233,8 @@ def set_eval_mode(root: Node) -> None:
             layer._built_mode, layer._was_in_train_mode = "eval", True
 
 
-def restore_train_mode(root: Node) -> None:
-    """Undoes `set_eval_mode`."""
+def set_steps_trained(root: Node, n_steps: int) -> None:
+    """Tells only the layers that read `current_step`, so that other models need no recompiling."""
     for layer in layers(root):
-        if layer._was_in_train_mode:
-            layer._built_mode, layer._was_in_train_mode = "train", False
+        if layer._n_steps_trained is not None:
+            layer._n_steps_trained = n_steps
