@@ -122,10 +122,11 @@ def predict_command(
         typer.Argument(metavar="INPUT", help="A table, a CoNLL file, lines of text or a folder of images."),
     ],
     output_path: Annotated[
-        Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv, .jsonl or .xlsx.")
+        Path, typer.Option("--output", metavar="FILE", help="Ends in .csv, .tsv, .jsonl, .xlsx or .parquet.")
     ],
     text: options.Text = None,
     text_pair: options.TextPair = None,
+    max_length: options.MaxLength = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
 ) -> None:
@@ -133,7 +134,15 @@ def predict_command(
     from laminax.pipelines import predict, training
 
     training.configure(None, imports=imports or ())
-    n_rows = predict(run_or_model, input_path, output_path, text=text, text_pair=text_pair, encoding=encoding)
+    n_rows = predict(
+        run_or_model,
+        input_path,
+        output_path,
+        text=text,
+        text_pair=text_pair,
+        encoding=encoding,
+        max_length=max_length,
+    )
     print(f"Wrote {n_rows:,} rows to {output_path}.")
 
 
@@ -147,6 +156,7 @@ def embed_command(
     ],
     text: options.Text = None,
     text_pair: options.TextPair = None,
+    max_length: options.MaxLength = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
 ) -> None:
@@ -155,7 +165,13 @@ def embed_command(
 
     training.configure(None, imports=imports or ())
     n_rows, width = embed(
-        run_or_model, input_path, output_path, text=text, text_pair=text_pair, encoding=encoding
+        run_or_model,
+        input_path,
+        output_path,
+        text=text,
+        text_pair=text_pair,
+        encoding=encoding,
+        max_length=max_length,
     )
     print(f"Wrote {n_rows:,} vectors of {width} numbers to {output_path}.")
 

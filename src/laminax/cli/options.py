@@ -38,6 +38,9 @@ Text = Annotated[
 TextPair = Annotated[
     str | None, typer.Option("--text-pair", metavar="COLUMN", help="A second text for each row.")
 ]
+MaxLength = Annotated[
+    int | None, typer.Option("--max-length", metavar="N", help="Cut each text to this many tokens.")
+]
 
 
 def given(**settings: Any) -> dict[str, Any]:

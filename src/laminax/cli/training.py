@@ -76,14 +76,18 @@ def finetune_command(
     epochs: Annotated[
         int | None, typer.Option(metavar="N", help="3 by default; more for a small file.")
     ] = None,
+    batch_size: Annotated[int | None, typer.Option(metavar="N", help="32 by default.")] = None,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="RATE", help="The peak; by default lower for a larger model.")
+    ] = None,
+    max_length: options.MaxLength = None,
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
 ) -> None:
     """Train a pretrained BERT on labelled texts, or resume its run.
 
-    Beside any binding of train, --set takes finetune.learning_rate, .batch_size, .max_length, .warmup,
-    .dropout, .held_out and .seed.
+    Beside any binding of train, --set takes finetune.warmup, .dropout, .held_out and .seed.
     """
     from laminax.pipelines import finetune, training
 
@@ -91,6 +95,7 @@ def finetune_command(
     flags = options.given(
         eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
     )
+    flags |= options.given(batch_size=batch_size, learning_rate=learning_rate, max_length=max_length)
     print(finetune(model, train_path, output_dir, **flags, **options.given(encoding=encoding)))
 
 

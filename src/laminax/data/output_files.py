@@ -35,10 +35,12 @@ def writing(name: str) -> AbstractContextManager[None]:
     return failing_as(DataError, f"Cannot write {name}", caught=OSError)
 
 
-def output_name(output_path: PathLike, input_path: PathLike | None) -> str:
+def output_name(output_path: PathLike, input_path: object) -> str:
     """The file to write, which must not be the one that is read."""
     name = os.path.expanduser(output_path)
     with suppress(OSError):
-        if input_path is not None and os.path.samefile(os.path.expanduser(input_path), name):
+        if isinstance(input_path, str | os.PathLike) and os.path.samefile(
+            os.path.expanduser(input_path), name
+        ):
             raise DataError(f"{name} is also the input, which would be lost. Choose another output file.")
     return name

@@ -10,6 +10,7 @@ from laminax import config
 from laminax.arguments import PathLike
 from laminax.config import bindings, stores
 from laminax.data import ImageInputs
+from laminax.data.tables.frames import Frame, TableLike, as_source
 from laminax.errors import ConfigError, DataError
 from laminax.layers import WeightedCategoryCrossEntropy
 from laminax.layers.base.node import traits_of
@@ -41,7 +42,7 @@ class Evaluation(dict[str, float]):
 
 def evaluate(
     run: PathLike,
-    data: PathLike | Sequence[PathLike] = (),
+    data: TableLike | Sequence[PathLike] = (),
     *,
     overrides: Sequence[str] = (),
     whole: bool = False,
@@ -55,14 +56,18 @@ def evaluate(
 
     Args:
         data: Files to read in place of the run's own: one, a source and a target, or a folder of images.
+            A fine-tuned run also takes a DataFrame, a `datasets.Dataset` or a list of dicts.
         overrides: Gin bindings on top of the run's.
         whole: Evaluate all of a text or of the run's images, and not the part that was held out.
         encoding: Of the files; by default it is detected.
         n_episodes, gif: For an agent: how many episodes to play, and where to save a film of the first.
     """
-    data = [data] if isinstance(data, str | os.PathLike) else data
+    is_several = isinstance(data, list | tuple) and not any(isinstance(it, Mapping) for it in data[:1])
+    data = [as_source(it) for it in (data if is_several else () if data is None else [data])]
     opened = Run.open(run)
     step, tuning = opened.best_step(), opened.record.fine_tuning
+    if (whole or not tuning) and any(isinstance(it, Frame) for it in data):
+        raise ConfigError("A table in memory is for a fine-tuned run, without --whole. Give a file.")
     if n_episodes is not None or gif or opened.record.is_agent:
         if data or whole:
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
@@ -118,7 +123,7 @@ def _inputs(run: Run, data: Sequence[PathLike], whole: bool, encoding: str | Non
 
 
 def _of_fine_tuning(
-    run: Run, tuning: FineTuning, data: Sequence[PathLike], encoding: str | None
+    run: Run, tuning: FineTuning, data: Sequence[TableLike], encoding: str | None
 ) -> tuple[Any, Any, Any]:
     """The inputs, the loss and the metrics."""
     if len(data) > 1:
@@ -131,7 +136,7 @@ def _of_fine_tuning(
         labelled_inputs, **recorded, task=tuning.description.task, path=tuning.eval_path
     )
     given = (
-        {"path": absolute(data[0]), "encoding": encoding}
+        {"path": data[0] if isinstance(data[0], Frame) else absolute(data[0]), "encoding": encoding}
         if data
         else {"encoding": encoding or tuning.encoding}
     )

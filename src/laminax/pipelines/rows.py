@@ -1,4 +1,4 @@
-"""A file's rows as texts with labels, and as tokens."""
+"""A table's rows as texts with labels, and as tokens."""
 
 import collections
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from laminax.data.tables import Row, open_table
+from laminax.data.tables.frames import Source
 from laminax.data.tables.labels import read_labels
 from laminax.data.tables.reading import table_format
 from laminax.data.tables.rows import cell_text, column_key, listed
@@ -53,6 +54,17 @@ def in_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
             chunk, size = [], 0
     if chunk:
         yield chunk
+
+
+def with_max_length(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int) -> BERTTokenizer:
+    """The limit goes into the tokenizer's file, where `predict` and an exported model find it."""
+    if max_length is None:
+        return tokenizer
+    if max_length > n_positions:
+        raise ConfigError(f"max_length is {max_length}, but the model has {n_positions} positions.")
+    definition = json.loads(tokenizer.definition)
+    definition["truncation"]["max_length"] = max_length
+    return type(tokenizer)(json.dumps(definition))
 
 
 class RowEncoder:
@@ -133,7 +145,9 @@ class LabelledRows:
         )
 
 
-def read_labelled_table(path: str, columns: Columns, task: Any, labels: Sequence[Any] = ()) -> LabelledRows:
+def read_labelled_table(
+    path: Source, columns: Columns, task: Any, labels: Sequence[Any] = ()
+) -> LabelledRows:
     """A class or a number for each row. With no `task` the cells decide which, and with no `labels` those."""
     if table_format(path, encoding=columns.encoding) == "conll":
         raise DataError(f"{path} is a CoNLL file, which is for tagging, but the task is {task}.")

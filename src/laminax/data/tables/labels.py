@@ -161,6 +161,8 @@ def _warn_of_numbers_as_classes(labels: Sequence[_Label], column: str) -> None:
 def _normalized(text: str) -> str:
     """A key that ignores spacing and Unicode spelling, and the difference between 1 and 1.0."""
     text = " ".join(unicodedata.normalize("NFC", text).split())
+    if text in ("True", "False", "TRUE", "FALSE"):  # As pandas and spreadsheets write a truth value.
+        return text.lower()
     return whole[1] if (whole := re.fullmatch(r"(-?[0-9]+)(?:\.0+|,00?)", text)) else text
 
 

@@ -5,13 +5,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import PurePath
 from typing import Any, Literal
 
-from laminax.arguments import PathLike
 from laminax.data.tables.conll import looks_like_conll, read_sentences
 from laminax.data.tables.delimited import looks_like_table, read_delimited
+from laminax.data.tables.frames import Frame, TableLike, as_source, read_frame
+from laminax.data.tables.parquet import MAGIC, open_parquet
 from laminax.data.tables.rows import (
     MAX_COLUMNS,
     MAX_ROW_CHARS,
@@ -31,7 +32,7 @@ from laminax.data.tables.workbooks import open_workbook
 from laminax.data.text_files import open_bytes
 from laminax.errors import DataError
 
-Format = Literal["csv", "tsv", "jsonl", "xlsx", "conll", "text"]
+Format = Literal["csv", "tsv", "jsonl", "xlsx", "parquet", "frame", "conll", "text"]
 
 _MAX_DEPTH = 100
 _JSON_RULE = "JSON Lines has one whole {...} object on each line."
@@ -65,16 +66,19 @@ def extension(path: str) -> str:
     return PurePath(path.lower().removesuffix(".gz")).suffix
 
 
-def table_format(path: PathLike, *, encoding: str | None = None) -> Format:
+def table_format(path: TableLike, *, encoding: str | None = None) -> Format:
     """The format by the file's content where that is plain, and otherwise by its extension."""
-    name = os.path.expanduser(path)
+    if isinstance(name := as_source(path), Frame):
+        return "frame"
     if os.path.exists(name) and not (os.path.isfile(name) or os.path.isdir(name)):
         raise DataError(
             f"{name} is a pipe or a device, and a table is read more than once. Save it to a file."
         )
     with open_bytes(name) as chunks:
-        if next(chunks, b"").startswith(b"PK\x03\x04"):
+        if (head := next(chunks, b"")).startswith(b"PK\x03\x04"):
             return "xlsx"
+        if head.startswith(MAGIC):
+            return "parquet"
     by_name = _FORMATS.get(extension(name), "text")
     with TextFile(name, encoding) as file:
         if not (start := "".join(file.first_lines(20)).lstrip()):
@@ -90,9 +94,12 @@ def table_format(path: PathLike, *, encoding: str | None = None) -> Format:
 
 
 def open_table(
-    path: PathLike, wanted: Sequence[str] | Mapping[str, str] = (), *, encoding: str | None = None
+    path: TableLike, wanted: Sequence[str] | Mapping[str, str] = (), *, encoding: str | None = None
 ) -> AbstractContextManager[Table]:
-    r"""Opens CSV, TSV, JSON Lines, xlsx, CoNLL or plain text, gzipped or not, to stream its rows.
+    r"""Opens CSV, TSV, JSON Lines, xlsx, Parquet, CoNLL or plain text, to stream its rows.
+
+    In place of a file it takes a pandas or Polars DataFrame, a `datasets.Dataset`, an Arrow table or a list
+    of dicts. Their rows are numbered as in a CSV file, so the first is on line 2.
 
     The `wanted` columns must exist, and they show where the header is. A command gives them by the flag
     that chose each, `{"--text": "review"}`, for its messages. Plain text has one column, a text for each
@@ -107,10 +114,12 @@ def open_table(
     ...         [(row.line, row.text("text"), row.cells) for row in table]
     [(4, 'Good, really', {'ID': '007', 'Text': 'Good, really'})]
     """
-    name = os.path.expanduser(path)
     if not isinstance(wanted, Mapping):
         wanted = {column: column for column in ([wanted] if isinstance(wanted, str) else wanted)}
-    kind = table_format(name, encoding=encoding)
+    if isinstance(name := as_source(path), Frame):
+        return nullcontext(read_frame(name, wanted))
+    if (kind := table_format(name, encoding=encoding)) == "parquet":
+        return open_parquet(name, wanted)
     return open_workbook(name, wanted) if kind == "xlsx" else _open_text_table(name, kind, wanted, encoding)
 
 

@@ -1,5 +1,7 @@
 """Rows and tables, the limits on their size, and finding the header in a grid of cells."""
 
+import datetime
+import decimal
 import itertools
 import json
 import logging
@@ -13,6 +15,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from laminax.arguments import PathLike
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
@@ -22,6 +26,8 @@ MAX_ROW_CHARS = 8 * MAX_CELL_CHARS  # Room for a full cell of JSON escapes, at s
 MAX_COLUMNS, MAX_SHEET_ROWS = 16_384, 1_048_576  # As many as a spreadsheet has.
 MAX_TITLE_ROWS = 50
 _SAMPLE_ROWS = 200
+# What a frame or a Parquet file can hold and JSON cannot.
+_NOT_JSON = (bytes, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 
 logger = logging.getLogger("laminax")
 
@@ -69,20 +75,41 @@ class Table:
 
 
 def cell_text(value: Any) -> str:
-    """Text as it is, nothing for `None`, and anything else as JSON."""
+    """Text as it is, nothing for `None`, a date in its ISO form, and anything else as JSON."""
     if isinstance(value, str):
         return value
+    if isinstance(value, bytes):
+        return value.decode("utf-8", "backslashreplace")
+    if isinstance(value, _NOT_JSON):
+        return str(value).removesuffix(" 00:00:00")
     return "" if value is None else to_json(value)
 
 
 def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=_from_numpy)
+    return json.dumps(value, ensure_ascii=False, default=_for_json)
 
 
-def _from_numpy(value: Any) -> Any:
+def _for_json(value: Any) -> Any:
+    return cell_text(simple) if isinstance(simple := plain(value), _NOT_JSON) else simple
+
+
+def plain(value: Any) -> Any:
+    """A value of any library as one of Python's own. What has no such form becomes text."""
+    if value is None or type(value) in (str, bool, int, float):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType"):  # Missing, in pandas.
+        return None
+    if isinstance(value, Mapping):
+        return {str(key): plain(it) for key, it in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
     if getattr(value, "dtype", None) == "float32" and value.ndim == 0:
         return float(str(value))  # 0.9, where widening would give 0.8999999761581421.
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    if isinstance(value, np.datetime64):  # In nanoseconds it would become a number.
+        return value.astype("datetime64[us]").item()
+    if hasattr(value, "tolist"):
+        return plain(value.tolist())
+    return value if isinstance(value, _NOT_JSON) else str(value)
 
 
 def column_key(name: str) -> str:
@@ -268,7 +295,7 @@ def table_from_grid(path: str, records: Iterator[Record], wanted: Wanted, *, spa
     width = used if sparse else min(used, len(names))
     # A separator may end every row and not the header. On some rows only, it shows shifted cells.
     longest = max(len(names), min((len(record.cells) for record in body), default=0) if len(body) > 1 else 0)
-    columns = _unique_names((names + [""] * width)[:width])
+    columns = unique_names((names + [""] * width)[:width])
     header_keys = list(map(column_key, names[:width]))
 
     def rows() -> Iterator[Row]:
@@ -306,7 +333,7 @@ def _used_width(cells: list[Any]) -> int:
     return next((len(cells) - back for back, cell in enumerate(reversed(cells)) if not is_empty(cell)), 0)
 
 
-def _unique_names(names: list[str]) -> tuple[str, ...]:
+def unique_names(names: list[str]) -> tuple[str, ...]:
     """Names for columns that have none or share one, so that no cell is lost."""
     columns: dict[str, None] = {}
     given = set(names)

@@ -1,10 +1,11 @@
-"""Writes rows as CSV, TSV, JSON Lines or xlsx. The file appears whole or not at all."""
+"""Writes rows as CSV, TSV, JSON Lines, xlsx or Parquet. The file appears whole or not at all."""
 
 import io
 import json
 import math
 import os
 import re
+import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
@@ -13,6 +14,8 @@ from typing import Any
 from laminax.arguments import PathLike
 from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.tables.delimited import escape_formula
+from laminax.data.tables.frames import TableLike
+from laminax.data.tables.parquet import ParquetRows
 from laminax.data.tables.reading import extension
 from laminax.data.tables.rows import (
     MAX_COLUMNS,
@@ -29,7 +32,7 @@ from laminax.files import failing_as
 
 # Each separator with what needs quotes. Semicolons do in CSV, since some spreadsheets separate by them.
 _DELIMITED = {".csv": (",", re.compile('[,;"\t\r\n]')), ".tsv": ("\t", re.compile('["\t\r\n]'))}
-_GRIDS = (*_DELIMITED, ".xlsx")
+_GRIDS = (*_DELIMITED, ".xlsx", ".parquet")
 _MAX_CELL_CHARS = 32_767
 _MAX_INT = 10**15  # Excel keeps fifteen digits.
 _ILLEGAL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -51,7 +54,7 @@ class TableWriter:
                 logger.warning('The input has a column "%s", so the new one is "%s".', name, new)
         self.n_rows = 0
         if self._extension in _GRIDS:
-            self._write_values([*columns, *self.added])
+            self._write_header([*columns, *self.added])
 
     def write(self, cells: Mapping[str, Any], *added: Any) -> None:
         """Writes a row's cells, then one value for each added column."""
@@ -66,6 +69,9 @@ class TableWriter:
         else:
             self._write_line(to_json({**cells, **dict(zip(self.added, added, strict=True))}))
         self.n_rows += 1
+
+    def _write_header(self, names: Sequence[str]) -> None:
+        self._write_values(names)
 
     def _write_values(self, values: Sequence[Any]) -> None:
         # Not `csv.writer`, which cannot be told to quote for a separator other than its own.
@@ -134,15 +140,37 @@ class _WorkbookWriter(TableWriter):
         raise DataError(f"Cannot write {self._path}: {where} {problem}. {_ADVICE}")
 
 
+class _ParquetWriter(TableWriter):
+    def _write_header(self, names: Sequence[str]) -> None:
+        with writing(self._path):
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._rows = ParquetRows(names, self._spool)
+
+    def _write_values(self, values: Sequence[Any]) -> None:
+        with writing(self._path):
+            self._rows.append(values)
+
+    def save(self) -> None:
+        with failing_as(DataError, f"Cannot write {self._path}"):
+            self._rows.save(self._file)
+
+    def close(self) -> None:
+        with suppress(OSError):  # On a full disk it fails again, and would hide the first error.
+            self._spool.close()
+
+
+_BINARY_WRITERS: dict[str, Any] = {".xlsx": _WorkbookWriter, ".parquet": _ParquetWriter}
+
+
 @contextmanager
 def write_table(
     path: PathLike,
     columns: Sequence[str],
     added: Sequence[str] = (),
     *,
-    source: PathLike | None = None,
+    source: TableLike | None = None,
 ) -> Iterator[TableWriter]:
-    """Streams rows to an `.xlsx` file, or to `.csv`, `.tsv` or `.jsonl`, gzipped if `.gz` follows.
+    """Streams rows to `.xlsx` or `.parquet`, or to `.csv`, `.tsv` or `.jsonl`, gzipped if `.gz` follows.
 
     The file replaces any older one only when the block ends without an error, and never replaces
     `source`. An `added` column whose name is among `columns` gets a number, so no input is lost.
@@ -157,12 +185,13 @@ def write_table(
     '=1+1,-0.5
     """
     name = os.path.expanduser(path)
-    is_workbook = name.lower().endswith(".xlsx")
-    if not is_workbook and extension(name) not in (*_DELIMITED, ".jsonl", ".ndjson"):
-        raise DataError(f"{name} names no format that can be written. End it in .csv, .tsv, .jsonl or .xlsx.")
+    binary = _BINARY_WRITERS.get(os.path.splitext(name.lower())[1])
+    if not binary and extension(name) not in (*_DELIMITED, ".jsonl", ".ndjson"):
+        advice = "End it in .csv, .tsv, .jsonl, .xlsx or .parquet."
+        raise DataError(f"{name} names no format that can be written. {advice}")
     with replacing(output_name(name, source)) as file:
-        if is_workbook:
-            with closing(_WorkbookWriter(file, name, columns, added)) as writer:
+        if binary:
+            with closing(binary(file, name, columns, added)) as writer:
                 yield writer
                 writer.save()
         else:

@@ -11,7 +11,8 @@ import numpy as np
 from laminax.config import configurable, trust
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
-from laminax.errors import CheckpointError, ConfigError
+from laminax.data.tables.frames import Source, names_a_frame
+from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.models import BERTTokenizer, Encoding
 from laminax.pipelines.encoders.packing import tightest_layout
 from laminax.pipelines.rows import Columns, LabelledRows, RowEncoder, in_chunks
@@ -178,7 +179,7 @@ class _Checked(Indexed):
 @trust.nameable("evaluating")
 def labelled_inputs(
     train_path: str,
-    path: str | None,
+    path: Source | None,
     text: str,
     text_pair: str | None,
     label: str | None,
@@ -197,9 +198,15 @@ def labelled_inputs(
     """
     if tokenizer is None:
         raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
-    data = read_labelled(path or train_path, Columns(text, text_pair, label, encoding), task, labels)
+    if isinstance(source := path or train_path, str) and names_a_frame(source):
+        raise DataError(
+            f"The run was evaluated on rows of {source}, which was in memory and is not stored. Give texts "
+            "that it was not trained on, with --data FILE or pipelines.evaluate(run, table). For its own "
+            "scores, repeat the call of finetune."
+        )
+    data = read_labelled(source, Columns(text, text_pair, label, encoding), task, labels)
     examples = Examples(data if path else data.split(held_out, seed)[1], tokenizer)
     return Inputs(
         lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once(),
-        paths=[path or train_path],
+        paths=[source] if isinstance(source, str) else [],
     )

@@ -1,7 +1,6 @@
-"""Fine-tuning a pretrained encoder on a file of labelled texts."""
+"""Fine-tuning a pretrained encoder on a table of labelled texts."""
 
 import dataclasses
-import json
 import logging
 import os
 from typing import Any
@@ -11,15 +10,16 @@ from laminax.arguments import PathLike, require_counts
 from laminax.config import bindings, configurable
 from laminax.config.bindings import with_defaults
 from laminax.data import Inputs
+from laminax.data.tables.frames import Frame, Source, TableLike, as_source
 from laminax.errors import CheckpointError, ConfigError, DataError
-from laminax.models import BERTTokenizer, Description, Pretrained
+from laminax.models import Description, Pretrained
 from laminax.models.pretrained.description import from_stored, with_dropout
 from laminax.optimizers import AdamW
 from laminax.pipelines.encoders import recipe
 from laminax.pipelines.encoders.batches import Batches, Examples
 from laminax.pipelines.encoders.packing import EncoderRunner
 from laminax.pipelines.encoders.predicting import fine_tuning_of, import_encoder, require_pairs
-from laminax.pipelines.rows import Columns, LabelledRows
+from laminax.pipelines.rows import Columns, LabelledRows, with_max_length
 from laminax.pipelines.scores import Scores
 from laminax.pipelines.tasks.base import get_task, read_labelled
 from laminax.runs.folder import absolute
@@ -34,10 +34,10 @@ logger = logging.getLogger("laminax")
 @configurable
 def finetune(
     model: PathLike,
-    train_path: PathLike,
+    train_path: TableLike,
     output_dir: PathLike,
     *,
-    eval_path: PathLike | None = None,
+    eval_path: TableLike | None = None,
     text: str = "text",
     text_pair: str | None = None,
     label: str = "label",
@@ -58,7 +58,8 @@ def finetune(
 
     Args:
         model: Anything that `from_pretrained` takes.
-        eval_path: Without it, the share `held_out` of the training file is kept for evaluation.
+        train_path: A file, a pandas or Polars DataFrame, a `datasets.Dataset` or a list of dicts.
+        eval_path: The same. Without it, the share `held_out` of the training rows is kept for evaluation.
         task: "classification", "regression", "tagging" or one of your own; by default the file decides.
         epochs: By default three, or more for a small file.
         learning_rate: The peak, after the share `warmup` of the steps; by default lower for a larger model.
@@ -69,7 +70,10 @@ def finetune(
     _check_settings(epochs, batch_size, learning_rate, warmup, max_length, dropout, held_out, seed)
     source, run, columns = os.fspath(model), Run(output_dir), Columns(text, text_pair, label, encoding)
     earlier = _earlier_record(run, source, task)
-    train_path, eval_path = absolute(train_path), None if eval_path is None else absolute(eval_path)
+    train_path, eval_path = (
+        _source(train_path, "train"),
+        None if eval_path is None else _source(eval_path, "eval"),
+    )
     data = (
         _read_again(train_path, columns, earlier, run)
         if earlier
@@ -91,7 +95,7 @@ def finetune(
         network, tokenizer = import_encoder(source, data.task, **options)
         source = absolute(source) if os.path.exists(os.path.expanduser(source)) else source
     require_pairs(columns, data.task, network)
-    tokenizer = _with_max_length(tokenizer, max_length, network.description.max_len)
+    tokenizer = with_max_length(tokenizer, max_length, network.description.max_len)
     epochs = epochs or recipe.usual_epochs(-(-len(training.rows) // batch_size))
     examples, eval_examples = Examples(training, tokenizer), Examples(evaluation, tokenizer)
     batches, eval_batches = recipe.usual_batches(network, examples, eval_examples, batch_size, epochs)
@@ -99,14 +103,19 @@ def finetune(
         lambda _: batches.epochs(seed, eval_examples.checksum()),
         lambda _: eval_batches.once(),
         tokenizer=tokenizer,
-        paths=[path for path in (train_path, eval_path) if path],
+        paths=[path for path in (train_path, eval_path) if isinstance(path, str)],
     )
     recorded: dict[str, Any] = {"batch_size": batch_size, "held_out": held_out, "seed": seed}
     facts: dict[str, Any] = (
         recorded | dataclasses.asdict(data.columns) | {"statistics": examples.task.statistics(training)}
     )
     inputs.fine_tuning = FineTuning(
-        source, network.description, train_path, eval_path, labels=list(data.labels), **facts
+        source,
+        network.description,
+        str(train_path),
+        None if eval_path is None else str(eval_path),
+        labels=list(data.labels),
+        **facts,
     )
     learning_rate = learning_rate or recipe.usual_learning_rate(network, examples.task.learning_rate_factor)
     recorded |= {"epochs": epochs, "learning_rate": learning_rate, "warmup": warmup}
@@ -198,7 +207,11 @@ def _check_settings(
             raise ConfigError(f"finetune chooses train.{key.rpartition('.')[2]} itself. Remove that binding.")
 
 
-def _read_again(path: str, columns: Columns, earlier: FineTuning, run: Run) -> LabelledRows:
+def _source(table: TableLike, role: str) -> Source:
+    return source if isinstance(source := as_source(table, role), Frame) else absolute(source)
+
+
+def _read_again(path: Source, columns: Columns, earlier: FineTuning, run: Run) -> LabelledRows:
     try:
         return read_labelled(path, columns, earlier.description.task, earlier.labels)
     except DataError as error:
@@ -242,14 +255,3 @@ def _with_dropout(description: Description, dropout: float | None) -> Descriptio
     return dataclasses.replace(
         description, settings=with_dropout(description.settings, dropout), head_dropout=dropout
     )
-
-
-def _with_max_length(tokenizer: BERTTokenizer, max_length: int | None, n_positions: int) -> BERTTokenizer:
-    """The limit goes into the tokenizer's file, where `predict` and an exported model find it."""
-    if max_length is None:
-        return tokenizer
-    if max_length > n_positions:
-        raise ConfigError(f"finetune.max_length is {max_length}, but the model has {n_positions} positions.")
-    definition = json.loads(tokenizer.definition)
-    definition["truncation"]["max_length"] = max_length
-    return type(tokenizer)(json.dumps(definition))

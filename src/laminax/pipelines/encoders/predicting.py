@@ -7,16 +7,17 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from laminax.arguments import PathLike
+from laminax.arguments import PathLike, require_counts
 from laminax.data.output_files import output_name, replacing, writing
 from laminax.data.tables import open_table, write_table
+from laminax.data.tables.frames import TableLike
 from laminax.data.tables.reading import table_format
 from laminax.errors import CheckpointError, ConfigError, DataError
 from laminax.layers.base import loading
 from laminax.models import BERTTokenizer, Pretrained, from_pretrained
 from laminax.pipelines import images
 from laminax.pipelines.encoders.packing import EncoderRunner
-from laminax.pipelines.rows import Columns, RowEncoder, in_chunks
+from laminax.pipelines.rows import Columns, RowEncoder, in_chunks, with_max_length
 from laminax.pipelines.tasks.base import TASKS
 from laminax.runs.record import FineTuning
 from laminax.runs.run import Run
@@ -28,12 +29,13 @@ RunOrModel: TypeAlias = PathLike | tuple[Pretrained, BERTTokenizer]
 
 def predict(
     run_or_model: RunOrModel,
-    input_path: PathLike,
+    input_path: TableLike,
     output_path: PathLike,
     *,
     text: str | None = None,
     text_pair: str | None = None,
     encoding: str | None = None,
+    max_length: int | None = None,
 ) -> int:
     """Writes the input's rows, in order, with a `prediction` and a `score`, and counts them.
 
@@ -48,9 +50,11 @@ def predict(
     if opened and (classes := opened.record.images):
         if (text, text_pair, encoding) != (None, None, None):
             raise ConfigError(f"{opened.name} reads images, so leave out --text, --text-pair and --encoding.")
+        if max_length is not None or not isinstance(input_path, str | os.PathLike):
+            raise ConfigError(f"{opened.name} reads images, so give it a path, and no --max-length.")
         return images.predict(opened, classes, input_path, output_path)
     table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
-    encoder = _Encoder.open(run_or_model)
+    encoder = _Encoder.open(run_or_model).cutting_at(max_length)
     if (task := TASKS.get(encoder.model.description.task)) is None:
         raise ConfigError(
             f"{encoder.name} has no head that predicts labels. Train one with laminax finetune, or get its "
@@ -75,12 +79,13 @@ def predict(
 
 def embed(
     run_or_model: RunOrModel,
-    input_path: PathLike,
+    input_path: TableLike,
     output_path: PathLike,
     *,
     text: str | None = None,
     text_pair: str | None = None,
     encoding: str | None = None,
+    max_length: int | None = None,
 ) -> tuple[int, int]:
     """Streams a float32 array `[rows, width]` to a `.npy` file, whole or not at all. Returns its shape.
 
@@ -90,7 +95,7 @@ def embed(
     if not name.lower().endswith(".npy"):
         raise DataError(f"Vectors are written in NumPy's format, so {name} must end in .npy.")
     table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
-    encoder = _Encoder.open(run_or_model, embeds=True)
+    encoder = _Encoder.open(run_or_model, embeds=True).cutting_at(max_length)
     settings, columns = encoder.model.description.settings, encoder.chosen(text, text_pair)
     encode, run, n_rows = (
         RowEncoder(encoder.tokenizer, columns),
@@ -154,6 +159,12 @@ class _Encoder:
             Columns(tuning.text, tuning.text_pair),
             tuning.labels,
         )
+
+    def cutting_at(self, max_length: int | None) -> Self:
+        if max_length is not None:
+            require_counts(self.name, max_length=max_length)
+        tokenizer = with_max_length(self.tokenizer, max_length, self.model.description.max_len)
+        return dataclasses.replace(self, tokenizer=tokenizer)
 
     def chosen(self, text: str | None, text_pair: str | None) -> Columns:
         """The columns to read: those given, or else those that it was trained on."""

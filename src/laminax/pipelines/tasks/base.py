@@ -9,6 +9,7 @@ import numpy as np
 
 from laminax.config import configurable
 from laminax.data.tables import Row
+from laminax.data.tables.frames import Source
 from laminax.data.tables.reading import table_format
 from laminax.data.tables.rows import listed
 from laminax.errors import ConfigError, did_you_mean
@@ -35,7 +36,7 @@ class Task(abc.ABC):
     learning_rate_factor = 1.0
 
     @abc.abstractmethod
-    def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
+    def read(self, path: Source, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
         """A file's rows and targets. The file decides the labels, unless some are given."""
 
     def describe(self, data: LabelledRows) -> str:
@@ -95,7 +96,7 @@ def get_task(name: str) -> Task:
 
 
 def read_labelled(
-    path: str, columns: Columns, task: str | None = None, labels: Sequence[Any] = ()
+    path: Source, columns: Columns, task: str | None = None, labels: Sequence[Any] = ()
 ) -> LabelledRows:
     """A file's rows for a task. With no `task`, the file's format and its labels decide."""
     if task is None and table_format(path, encoding=columns.encoding) != "conll":

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from laminax.data.tables import Row
+from laminax.data.tables.frames import Source
 from laminax.layers import Layer, WeightedCategoryAccuracy
 from laminax.models import Encoding
 from laminax.pipelines.rows import Columns, LabelledRows, read_labelled_table
@@ -17,7 +18,7 @@ from laminax.pipelines.tasks.base import Merit, Task, confidence, register_task
 class Classification(Task):
     name = "classification"
 
-    def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
+    def read(self, path: Source, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
         return read_labelled_table(path, columns, self.name, labels)
 
     def metrics(self, labels: Sequence[str]) -> dict[str, Layer]:

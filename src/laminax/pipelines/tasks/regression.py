@@ -9,6 +9,7 @@ import numpy as np
 
 from laminax.config import configurable
 from laminax.data.tables import Row
+from laminax.data.tables.frames import Source
 from laminax.layers import Layer, Metric, Totals, set_named_weights
 from laminax.layers.metrics.totals import weighted
 from laminax.models import Encoding, Pretrained
@@ -23,7 +24,7 @@ _HEAD = "head/regressor"
 class Regression(Task):
     name = "regression"
 
-    def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
+    def read(self, path: Source, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
         return read_labelled_table(path, columns, self.name, labels)
 
     def describe(self, data: LabelledRows) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 
 from laminax.config import configurable
 from laminax.data.tables import Row, read_conll
+from laminax.data.tables.frames import Frame, Source
 from laminax.data.tables.labels import read_tags
 from laminax.data.tables.reading import table_format
 from laminax.data.tables.rows import cell_text
@@ -165,8 +166,9 @@ def _first_token_tags(words: Sequence[Word], logits: np.ndarray, scheme: Scheme)
 class Tagging(Task):
     name, is_per_token, learning_rate_factor = "tagging", True, 2.0
 
-    def read(self, path: str, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
-        if table_format(path, encoding=columns.encoding) in ("csv", "jsonl", "xlsx"):
+    def read(self, path: Source, columns: Columns, labels: Sequence[Any]) -> LabelledRows:
+        kind = table_format(path, encoding=columns.encoding)
+        if isinstance(path, Frame) or kind in ("csv", "jsonl", "xlsx", "parquet"):
             raise DataError(
                 f"Tagging needs a CoNLL file, with a word and its tag on each line. {path} is a table."
             )
