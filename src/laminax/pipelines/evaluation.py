@@ -62,8 +62,7 @@ def evaluate(
         encoding: Of the files; by default it is detected.
         n_episodes, gif: For an agent: how many episodes to play, and where to save a film of the first.
     """
-    is_several = isinstance(data, list | tuple) and not any(isinstance(it, Mapping) for it in data[:1])
-    data = [as_source(it) for it in (data if is_several else () if data is None else [data])]
+    data = _sources(data)
     opened = Run.open(run)
     step, tuning = opened.best_step(), opened.record.fine_tuning
     if (whole or not tuning) and any(isinstance(it, Frame) for it in data):
@@ -103,6 +102,13 @@ def evaluate(
     if pairs := getattr(inputs, "eval_pairs", None):
         values["bleu"] = translation.score_pairs(TextModel.open(run, step=step), pairs)
     return values
+
+
+def _sources(data: Any) -> list[Any]:
+    """A list of dicts is one table, and any other list has several paths."""
+    if isinstance(data, list | tuple) and not (data and isinstance(data[0], Mapping)):
+        return list(map(as_source, data))
+    return [] if data is None else [as_source(data)]
 
 
 def _inputs(run: Run, data: Sequence[PathLike], whole: bool, encoding: str | None) -> Any:

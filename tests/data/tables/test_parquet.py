@@ -51,7 +51,9 @@ def test_values_pass_from_one_file_to_another_with_their_types(tmp_path):
         write_table(tmp_path / "out.parquet", table.columns, ["score"]) as writer,
     ):
         writer.write(next(iter(table)).cells, np.float32(0.9))
-    assert repr(parquet.read_table(tmp_path / "out.parquet").to_pylist()) == repr([ROW | {"score": 0.9}])
+    [row] = parquet.read_table(tmp_path / "out.parquet").to_pylist()
+    assert row == ROW | {"score": 0.9}
+    assert list(map(type, row.values())) == [*map(type, ROW.values()), float]
 
 
 @pytest.mark.parametrize("group_rows", [1, 100])

@@ -84,7 +84,7 @@ class ParquetRows:
         return None
 
     def _checked(self, kind: Any, values: list[Any]) -> Any:
-        """`kind` if the values come back from it as they were, NaN too. Parquet cannot store an empty struct."""
+        """`kind` if the values come back unchanged, NaN too. Parquet cannot store an empty struct."""
         with suppress(ValueError, TypeError, OverflowError, NotImplementedError):
             if kind is not None and "struct<>" not in str(kind):
                 pairs = zip(values, self._arrow.array(values, kind).to_pylist(), strict=True)
