@@ -213,3 +213,17 @@ def test_images_small_reads_97_percent_of_held_out_digits(shared_data, tmp_path,
     assert len(rows) > 1990
     assert accuracy >= 0.97
     assert f"accuracy {accuracy:.4f}" in laminax("eval", tmp_path / "run")
+
+
+def test_scoring_images_that_were_trained_on_is_pointed_out(run, photos, tmp_path, caplog):
+    pipelines.evaluate(run)
+    assert "flatters" not in caplog.text
+    paint(shutil.copytree(photos, tmp_path / "more") / "red", "red", 16)
+    pipelines.evaluate(run, tmp_path / "more")
+    assert "trained on 36 of the 46 images" in caplog.text
+
+
+def test_a_runs_name_is_no_markup_in_the_legend(run, tmp_path):
+    pytest.importorskip("matplotlib")
+    copy = shutil.copytree(run, tmp_path / "_a$_$b")
+    assert pipelines.plot([copy], tmp_path / "plot.png", metrics=["loss"]) == ["loss"]

@@ -212,3 +212,7 @@ def test_a_rate_given_in_python_that_a_schedule_overrides_is_reported(tmp_path, 
     assert "Adam's learning_rate has no effect, because the task's lr_schedule" in caplog.text
     train(tmp_path, tl.Dense(1), tl.L2Loss(), line_inputs(), optimizers.SGD(0.5), steps=0)
     assert "SGD.learning_rate has no effect, because train.lr_schedule_fn" in caplog.text
+
+
+def test_a_run_that_diverges_just_before_its_end_fails_too(sweep):
+    assert "did not finish" in sweep(["SGD.learning_rate=[1e30]"], CONSTANT, "train.steps=3", status=1)

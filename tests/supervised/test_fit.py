@@ -308,3 +308,60 @@ def test_another_process_reloads_the_best_model_and_fits_alike_on_four_devices(t
     assert seen["n_devices"] == 4
     assert seen["losses"] == pytest.approx(evaluated(loop), abs=1e-5)
     np.testing.assert_allclose(seen["fitted"], seen["reloaded"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"y": 2 * Y}, "validation data"),
+        ({"loss": tl.SmoothL1Loss}, "loss"),
+        ({"batch_size": 5}, "batch size"),
+    ],
+)
+def test_a_run_whose_losses_could_not_be_compared_is_not_resumed(change, named, tmp_path):
+    fit(tl.Dense(1), output_dir=tmp_path)
+    with pytest.raises(ConfigError, match=f"differs from this call in its {named},"):
+        fit(tl.Dense(1), output_dir=tmp_path, epochs=3, **change)
+    assert fit(tl.Dense(1), output_dir=tmp_path, epochs=3).step == 5  # 135 rows, in batches of 32.
+
+
+def test_one_changed_training_row_is_reported(tmp_path, caplog):
+    settings = {"output_dir": tmp_path, "validation": (X, Y), "batch_size": 2, "epochs": 1}
+    fit(tl.Dense(1), **settings)
+    fit(tl.Dense(1), y=np.append(Y[:-1], 9), **settings)
+    assert "The training rows differ" in caplog.text
+
+
+@pytest.mark.parametrize(("labels", "culprit"), [(LABELS + 1, 2), (2 * LABELS - 1, -1)])
+def test_binary_targets_lie_from_0_to_1(labels, culprit):
+    with pytest.raises(LayerError, match=f"got class {culprit}, but has only 2"):
+        fit(tl.Dense(1), y=labels, loss=tl.BinaryCrossEntropy)
+
+
+def test_validation_that_can_tell_nothing_is_pointed_out(caplog):
+    fit(tl.Dense(1), y=abs(Y), validation=(X, Y), loss=lambda a, b: ((a - jax.numpy.log(b)) ** 2).mean())
+    assert "The validation loss is nan" in caplog.text
+    with pytest.raises(DataError, match="all have a sample_weight of 0"):
+        fit(tl.Dense(1), sample_weight=np.arange(50) == 0)
+
+
+def test_columns_keep_their_order_in_targets_and_in_a_second_call(caplog):
+    frame = pd.DataFrame(X, columns=list("abc"))
+    with pytest.raises(DataError, match=r"validation y has the columns \['b', 'a'\]"):
+        fit(tl.Dense(2), frame, frame[["a", "b"]], validation=(frame, frame[["b", "a"]]))
+    fit(model := tl.Dense(1), frame[:40], frame["a"][10:])
+    assert "overlap only in part" in caplog.text
+    with pytest.raises(DataError, match=r"x has the columns \['c', 'b', 'a'\]"):
+        fit(model, frame[["c", "b", "a"]])
+
+
+def test_predict_sees_a_change_inside_a_layers_list():
+    class Times(tl.Layer):
+        def forward(self, x):
+            return x * self.factors[0]
+
+    model = Times()
+    model.factors = [1.0]
+    laminax.predict(model, [[2.0]])
+    model.factors[0] = 5.0
+    assert laminax.predict(model, [[2.0]]).tolist() == [[10.0]]

@@ -141,7 +141,8 @@ def walk_files(folder: Path, ancestors: tuple[str, ...] = ()) -> Iterator[Path]:
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):  # They hold thumbnails.
             continue
         if entry.is_dir():
-            if not os.path.exists(Path(entry, "run.json")):  # A run's plots are not data.
+            is_run = all(os.path.exists(Path(entry, name)) for name in ("run.json", "config.gin"))
+            if not is_run:  # A run's plots are not data.
                 yield from walk_files(Path(entry), (*ancestors, real))
         elif entry.is_file() or not os.path.exists(entry):  # A broken link is named when it is read.
             yield Path(entry)

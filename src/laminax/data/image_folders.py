@@ -156,6 +156,9 @@ def _label_files(folder: Path, paths: list[tuple[str, ...]]) -> list[LabelledFil
             f"{folder} holds images, but no subfolders of them. Put each class in a folder of its own, as in "
             f"{folder / 'cat' / loose[0]}."
         )
+    folders = {it.name for it in folder.iterdir() if it.is_dir() and it.name[0] not in "._@"}
+    if empty := sorted(folders - {parts[0] for parts in paths}):
+        logger.info("%s: these folders are no classes, as they give no images: %s.", folder, listed(empty))
     if loose:
         logger.warning("%s: images that are in no class's folder are skipped: %s.", folder, listed(loose))
 

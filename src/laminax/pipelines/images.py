@@ -18,7 +18,7 @@ from laminax.layers import Layer
 from laminax.pipelines import training
 from laminax.pipelines.scores import Scores, score_classes
 from laminax.pipelines.tasks.base import confidence
-from laminax.runs.checksums import data_checksums
+from laminax.runs.checksums import data_checksums, image_digests
 from laminax.runs.record import ImageClasses
 from laminax.runs.run import Run
 from laminax.supervised import runs
@@ -75,6 +75,11 @@ def evaluation_inputs(run: Run, images: ImageClasses, is_other_folder: bool) -> 
     n_scored, n_in_all = len(inputs.eval_files), len({*inputs.train_files, *inputs.eval_files})
     share = "all" if n_scored == n_in_all else f"{n_scored:,} held out of"
     logging.getLogger("laminax").info("Images: %s %s.", share, f"{n_in_all:,}")
+    trained_on = set(images.trained_on.split())
+    if n_seen := sum(it in trained_on for it in image_digests(inputs.eval_files)):
+        logging.getLogger("laminax").warning(
+            "The run was trained on %d of the %d images that are scored, which flatters it.", n_seen, n_scored
+        )
     return inputs
 
 

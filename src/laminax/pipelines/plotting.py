@@ -69,7 +69,9 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
                     )
         axes.grid(alpha=0.3)
         if axes.lines:
-            axes.legend()
+            legend = axes.legend(axes.lines, ["label"] * len(axes.lines))
+            for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+                text.set(text=line.get_label(), parse_math=False)  # Matplotlib reads "_" and "$" as markup.
     output = Path(output_path).expanduser()
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)

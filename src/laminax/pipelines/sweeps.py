@@ -52,7 +52,7 @@ def sweep(output_dir: PathLike, choices: str | Sequence[str]) -> Comparison:
     root, grid = Run(output_dir).path, _grid([choices] if isinstance(choices, str) else choices)
     runs = {root / _folder_name(combination): combination for combination in itertools.product(*grid)}
     for combination in runs.values():
-        _rehearse(combination)
+        _dry_run(combination)
     errors = {}
     for number, (folder, combination) in enumerate(runs.items(), start=1):
         logger.info("Run %d of %d: %s", number, len(runs), ", ".join(map(str, combination)))
@@ -62,6 +62,10 @@ def sweep(output_dir: PathLike, choices: str | Sequence[str]) -> Comparison:
         except TrainingError as error:
             logger.warning("%s failed: %s", folder.name, error)
             errors[folder.name] = {"error": str(error).partition(". ")[0]}
+        else:
+            losses = [line["loss"] for line in Run(folder).folder.lines() if "loss" in line]
+            if losses and losses[-1] is None:  # It ended before it had skipped enough steps to be stopped.
+                errors[folder.name] = {"error": "Its last loss is not finite"}
     saved = [folder for folder in runs if Run(folder).store.steps()]
     rows = {row["run"]: row for row in compare(saved).rows} if saved else {}
     table = Comparison([rows.get(it.name, {"run": it.name}) | errors.get(it.name, {}) for it in runs])
@@ -115,7 +119,7 @@ def _chosen(combination: Sequence[_Choice]) -> Iterator[None]:
         yield
 
 
-def _rehearse(combination: Sequence[_Choice]) -> None:
+def _dry_run(combination: Sequence[_Choice]) -> None:
     """Builds a run, takes no step, and refuses it if a swept binding had no effect."""
     with _chosen(combination), tempfile.TemporaryDirectory() as scratch:
         was_disabled, logger.disabled = logger.disabled, True  # The real run says the same.

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from laminax.data import ImageInputs, Inputs
@@ -43,6 +43,16 @@ def _checksum(files: list[Path], root: str) -> str:
         else:
             digest.update(str(file.stat().st_mtime_ns).encode())
     return digest.hexdigest()
+
+
+def image_digests(files: Iterable[Path]) -> list[str]:
+    """A short one of each file's size and first bytes, by which it is known under any name."""
+
+    def digest(file: Path) -> str:
+        with failing_as(DataError, f"Cannot read {file}", caught=OSError), file.open("rb") as opened:
+            return hashlib.sha256(b"%d %b" % (file.stat().st_size, opened.read(1 << 18))).hexdigest()[:12]
+
+    return list(map(digest, files))
 
 
 def report_changed_data(saved: Mapping[str, str], now: Mapping[str, str]) -> None:

@@ -45,6 +45,8 @@ class ImageClasses:
 
     labels: list[str]
     reader: ImageReader
+    # `image_digests` of all that it has trained on, joined by spaces.
+    trained_on: str = dataclasses.field(default="", compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,7 +109,7 @@ class RunRecord:
                 **tuning | {"description": _description(tuning["description"])}
             )
         if images := fields.get("images"):
-            fields["images"] = ImageClasses(images["labels"], ImageReader(**images["reader"]))
+            fields["images"] = ImageClasses(**images | {"reader": ImageReader(**images["reader"])})
         models, tokenizers = fields.pop("imported_models"), fields.pop("imported_tokenizers")
         return cls(
             imported_models={name: _description(it) for name, it in models.items()},

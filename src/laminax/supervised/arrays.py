@@ -5,6 +5,7 @@ import copy
 import functools
 import logging
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -121,10 +122,12 @@ def count_examples(sources: Tree) -> int:
     indexed = [it for it in leaves if hasattr(it.values, "iloc")]
     for other in indexed[1:]:
         ours, theirs = indexed[0].values.index, other.values.index
-        if not ours.equals(theirs) and collections.Counter(ours) == collections.Counter(theirs):
+        if not ours.equals(theirs) and not set(ours).isdisjoint(theirs):
+            is_reordered = collections.Counter(ours) == collections.Counter(theirs)
             logging.getLogger("laminax").warning(
-                "%s and %s have the same index in different orders. Their rows are paired by position.",
+                "%s and %s have %s. Their rows are paired by position.",
                 *(indexed[0].name, other.name),
+                "the same index in different orders" if is_reordered else "indexes that overlap only in part",
             )
     return counts.pop()
 
@@ -156,7 +159,8 @@ class Rows:
         sources = (*self.inputs, *targets, *weights)
         if not (n_rows := count_examples(sources)):
             raise DataError(f"{prefix}x has no rows.")
-        self.positions, self.columns = np.arange(n_rows), columns_of(self.inputs)
+        self.positions, self.columns = np.arange(n_rows), columns_of((self.inputs, targets))
+        self.sources = self.inputs, targets
         self.n_targets, self.has_weights = len(targets), bool(weights)
         self.has_one_target = len(targets) == 1 and isinstance(targets[0], Source)
         self._arrays = jax.tree.map(Source.read, sources)
@@ -186,6 +190,14 @@ class Rows:
 
     def at(self, positions: np.ndarray) -> Batch:
         return jax.tree.map(lambda array: array[positions], self._arrays)
+
+    def checksum(self) -> int:
+        """Of the rows that are in use."""
+        found = 0
+        for start in range(0, len(self.positions), 4096):
+            for array in jax.tree.leaves(self.at(self.positions[start : start + 4096])):
+                found = zlib.crc32(array.tobytes(), found)
+        return found
 
     def shuffled_batches(self, size: int, seed: int) -> Iterator[Batch]:
         """What `Examples(shuffle=True, repeat=True)` and `Batch` would give, with no work for each row."""
@@ -220,7 +232,7 @@ def split(rows: Rows, validation: Any, seed: int) -> tuple[Rows, Rows | None]:
         return rows, None
     if isinstance(validation, tuple | list) and len(validation) in (1, 2, 3):
         held_out = Rows(rows.model, *validation, prefix="the validation ")  # type: ignore[misc]
-        require_columns(held_out.inputs, rows.columns)
+        require_columns(held_out.sources, rows.columns)
         return rows, held_out
     if not is_number(validation):
         raise ConfigError(
@@ -235,4 +247,9 @@ def split(rows: Rows, validation: Any, seed: int) -> tuple[Rows, Rows | None]:
     is_held = np.random.default_rng(seed).permutation(n_rows) < n_held
     held_out = copy.copy(rows)
     rows.positions, held_out.positions = np.flatnonzero(~is_held), np.flatnonzero(is_held)
+    for part, purpose in [(rows, "train"), (held_out, "validate")] if rows.has_weights else ():
+        if not part._arrays[-1][part.positions].any():
+            raise DataError(
+                f"The rows to {purpose} on all have a sample_weight of 0. Give validation as arrays."
+            )
     return rows, held_out

@@ -82,6 +82,7 @@ def fit(
     require_counts("fit", random_seed=seed, least=0)
     loss, metrics = _as_measure(loss, "loss"), _named_metrics(metrics)
     train, held_out = arrays.split(arrays.Rows(model, x, y, sample_weight), validation, seed)
+    arrays.require_columns(train.inputs, getattr(model, arrays.FITTED_COLUMNS, {}))
     if patience is not None and held_out is None:
         raise ConfigError("fit needs validation data for its patience. Give a share, or a pair of arrays.")
     if metrics and held_out is None:
@@ -94,6 +95,8 @@ def fit(
         loop_options.setdefault(cadence, lambda step: step * size % n_rows < size)  # An epoch has ended.
     options: dict[str, Any] = {"output_dir": output_dir}
     best = BestWeights()
+    if output_dir is not None:
+        callbacks = [*callbacks, SameJob(train, held_out, loss, size)]
     if held_out is not None:
         options["eval_tasks"] = _eval_task(held_out, {"loss": loss} | metrics, batch_size)
         options["checkpoint_low_metric"] = "loss"
@@ -125,7 +128,11 @@ class BestWeights(TrainingStepCallback):
         self._values: tuple[Any, ...] = ()
 
     def on_log(self, step: int, split: str, values: Mapping[str, float]) -> None:
-        if split == "eval" and values["loss"] < self._lowest:
+        if split == "eval" and not math.isfinite(values["loss"]):
+            logger.warning(
+                "The validation loss is %s at step %d, so it cannot be the best.", values["loss"], step
+            )
+        elif split == "eval" and values["loss"] < self._lowest:
             state, self._lowest, self._step = self.loop.state, values["loss"], step
             self._values = to_host((state.weights | state.average, state.layer_state))
 
@@ -149,6 +156,34 @@ class BestWeights(TrainingStepCallback):
 
     def set_state(self, state: Any) -> None:
         self._lowest, self._values = state["lowest"], ()
+
+
+class SameJob(TrainingStepCallback):
+    """Refuses to resume a run whose epochs or validation losses cannot be compared with the new ones."""
+
+    def __init__(
+        self, train: arrays.Rows, held_out: arrays.Rows | None, loss: Layer, batch_size: int
+    ) -> None:
+        super().__init__()
+        self._job = {
+            "validation data": held_out and held_out.checksum(),
+            "loss": loss.name,
+            "batch size": batch_size,
+            "number of rows": len(train.positions),
+        }
+        self._training_data = train.checksum()
+
+    def get_state(self) -> Any:
+        return {"job": self._job, "training_data": self._training_data}
+
+    def set_state(self, state: Any) -> None:
+        if changed := [name for name, it in self._job.items() if state["job"][name] != it]:
+            raise ConfigError(
+                f"The run in output_dir differs from this call in its {' and '.join(changed)}, so it cannot "
+                "be resumed. To go on from its weights, load it and fit that with another output_dir."
+            )
+        if state["training_data"] != self._training_data:
+            logger.warning("The training rows differ from those that the run was trained on.")
 
 
 def _eval_task(rows: arrays.Rows, measures: Mapping[str, Layer], batch_size: int) -> EvalTask:

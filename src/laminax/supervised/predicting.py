@@ -76,13 +76,21 @@ def _batch_of(source: arrays.Source, start: int, size: int) -> np.ndarray:
     return padded_rows(rows, size) if len(rows) else np.zeros((size, *rows.shape[1:]), rows.dtype)
 
 
+def _parts(value: Any) -> list[Any]:
+    """What a list or a dict holds, since those can change in place."""
+    if isinstance(value, list | tuple | dict):
+        return [it for part in (value.items() if isinstance(value, dict) else value) for it in _parts(part)]
+    return [value]
+
+
 def _compiled_call(model: Layer) -> Any:
     """The model in `eval` mode under `jit`. It is kept until an attribute of one of the layers changes."""
     settings = tuple(
         value if isinstance(value, int | float | str) else id(value)
         for layer in tree.layers(model)
-        for name, value in [("", layer), *vars(layer).items()]
+        for name, attribute in [("", layer), *vars(layer).items()]
         if name not in _NOT_SETTINGS
+        for value in _parts(attribute)
     )
     if id(model) not in _compiled:
         weakref.finalize(model, _compiled.pop, id(model), None)

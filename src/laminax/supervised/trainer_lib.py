@@ -24,7 +24,7 @@ from laminax.layers.base import frames, loading, tree
 from laminax.layers.base.node import traits_of
 from laminax.models.pretrained import source_record
 from laminax.optimizers import Adafactor
-from laminax.runs.checksums import data_checksums, report_changed_data
+from laminax.runs.checksums import data_checksums, image_digests, report_changed_data
 from laminax.runs.folder import RunFolder
 from laminax.runs.record import TRAIN, ImageClasses, ImportedTokenizer, RunRecord, bound_data_paths
 from laminax.runs.run import Run, checksum
@@ -323,7 +323,7 @@ def _describe_run(
         },
         model_is_the_import=[model for *_, model in imports.models] == [loop.model],
         fine_tuning=getattr(data, "fine_tuning", None),
-        images=ImageClasses(list(data.labels), data.reader) if isinstance(data, ImageInputs) else None,
+        images=_image_classes(data, folder, loop.step) if isinstance(data, ImageInputs) else None,
         data_checksums=checksums,
     )
     folder.write_text(folder.RECORD, record.to_json())  # First, or config.gin would pass for format 1's.
@@ -333,3 +333,9 @@ def _describe_run(
     folder.write_text(folder.CONFIG, new_config)
     if (tokenizer := getattr(data, "tokenizer", None)) is not None:
         tokenizer.save(folder.path)
+
+
+def _image_classes(data: ImageInputs, folder: RunFolder, step: int) -> ImageClasses:
+    earlier = Run(folder.path).record.images if step else None
+    trained_on = {*image_digests(data.train_files), *(earlier.trained_on.split() if earlier else ())}
+    return ImageClasses(list(data.labels), data.reader, " ".join(sorted(trained_on)))

@@ -86,15 +86,25 @@ def BinaryCrossEntropy() -> Layer:
     """The mean cross-entropy of logits against targets from 0 to 1, with no weights."""
 
     def count(logits: jax.Array, targets: jax.Array, weights: jax.Array | None = None) -> Totals:
-        return weighted(jax.nn.softplus(logits) - logits * shaped_like(targets, logits, "targets"), weights)
+        return weighted(jax.nn.softplus(logits) - logits * _binary(targets, logits, weights), weights)
 
     return Metric("BinaryCrossEntropy", count, 2)
+
+
+def _binary(targets: jax.Array, outputs: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """The targets, which must lie from 0 to 1 but for rounding and padding."""
+    targets = shaped_like(targets, outputs, "targets")
+    classes = jnp.where(targets < 0, jnp.floor(targets + 1e-3), jnp.ceil(targets - 1e-3)).astype(jnp.int32)
+    if weights is not None:
+        classes = jnp.where(shaped_like(weights, classes, "weights", may_broadcast=True) != 0, classes, 0)
+    side_outputs.require_ids(classes, 2, "class")
+    return targets
 
 
 def _count_from_probabilities(
     probabilities: jax.Array, targets: jax.Array, weights: jax.Array | None = None
 ) -> Totals:
-    targets = shaped_like(targets, probabilities, "targets")
+    targets = _binary(targets, probabilities, weights)
     # The floor keeps a saturated sigmoid's loss and gradient finite.
     log_yes, log_no = (jnp.log(jnp.maximum(p, 1e-18)) for p in (probabilities, 1 - probabilities))
     return weighted(-(targets * log_yes + (1 - targets) * log_no), weights)
