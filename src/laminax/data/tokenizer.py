@@ -19,6 +19,9 @@ FILE_NAME = "tokenizer.json"
 # Ids 0 and 1 of a learnt vocabulary. As the library's special tokens they would swallow their own spelling
 # in a text, so they are plain pieces that no text reaches, and `decode` hides them.
 RESERVED = ["<pad>", "</s>"]
+# Under this key, a definition's model may hold settings of `tokenizer_config.json` that have no field of their
+# own. The library refuses an unknown key at the top level, and passes over one there.
+CONFIG_KEY = "tokenizer_config"
 _MAX_UNUSED_IDS = 1 << 20
 
 
@@ -26,7 +29,8 @@ class Tokenizer:
     """A tokenizer of the `tokenizers` library, built from the text of a `tokenizer.json`.
 
     `backend` is the library's object that encodes and decodes. Any padding, truncation or BPE dropout that
-    the file asks for is switched off, so `encode` loses nothing and always gives the same ids.
+    the file asks for is switched off, so `encode` loses nothing and always gives the same ids. `config` has
+    the settings that came from a pretrained model's `tokenizer_config.json`.
 
     >>> model = {"type": "WordLevel", "vocab": {"?": 0, "hello": 1}, "unk_token": "?"}
     >>> Tokenizer(json.dumps({"version": "1.0", "model": model})).encode("hello")
@@ -38,13 +42,16 @@ class Tokenizer:
 
         self.definition, self._name = definition, name
         with failing_as(DataError, f"{name} is not a valid {FILE_NAME}"):
-            built: Any = tokenizers.Tokenizer.from_str(_for_the_library(definition))
+            settings = _for_the_library(definition)
+            self.config: dict[str, Any] = dict(settings["model"].pop(CONFIG_KEY, {}))
+            built: Any = tokenizers.Tokenizer.from_str(json.dumps(settings))
             # From version 1.0 of the library, a definition must be compiled before use.
             self.backend = built.compile() if hasattr(built, "compile") else built
             self.vocab_size: int = max(self.backend.get_vocab().values(), default=-1) + 1
         if not self.vocab_size:
             raise DataError(f"{name} has an empty vocabulary.")
         self._hidden = {id_ for id_, piece in enumerate(RESERVED) if self.token_id(piece) == id_}
+        self._split_special_tokens(bool(self.config.get("split_special_tokens")))
 
     @classmethod
     def from_folder(cls, folder: PathLike) -> Self:
@@ -62,7 +69,14 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The text's ids, with those that the definition puts round a text, such as BERT's [CLS]."""
         with encoding_with(self._name, text):
-            return self.backend.encode(text, add_special_tokens=add_special_tokens).ids
+            return self.backend.encode(text, add_special_tokens=add_special_tokens, **self._options).ids
+
+    def _split_special_tokens(self, splits: bool) -> None:
+        """Whether the spelling of a special token is read as ordinary text."""
+        if hasattr(self.backend, "encode_special_tokens"):  # From version 1.0, it is an argument.
+            self.backend.encode_special_tokens, self._options = splits, {}
+        else:
+            self._options = {"encode_special_tokens": splits}
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text, without special tokens."""
@@ -130,7 +144,7 @@ def checked_id(id_: int, vocab_size: int) -> int:
     return int(id_)
 
 
-def _for_the_library(definition: str) -> str:
+def _for_the_library(definition: str) -> dict[str, Any]:
     """The library reserves memory for the sizes that a file declares, and aborts the process without it."""
     settings = json.loads(definition, object_hook=_with_sound_table)
     model = settings.get("model") if isinstance(settings, dict) else None
@@ -142,7 +156,7 @@ def _for_the_library(definition: str) -> str:
             raise ValueError(f"it has {len(vocab):,} pieces, but an id of {last}")
     if "dropout" in model:
         model["dropout"] = None
-    return json.dumps(settings | {"padding": None, "truncation": None})
+    return settings | {"padding": None, "truncation": None}
 
 
 def _with_sound_table(part: dict[str, Any]) -> dict[str, Any]:

@@ -58,6 +58,7 @@ from laminax.layers.base import (
     layer,
     to_list,
 )
+from laminax.layers.base.generation import Generation
 from laminax.layers.base.node import Traits
 from laminax.layers.base.side_outputs import add_loss, current_step, log_value
 from laminax.layers.combinators import (
@@ -231,6 +232,7 @@ __all__ = [
     "GatedMLPBlock",
     "Gelu",
     "GeneralGRUCell",
+    "Generation",
     "GlorotNormalInitializer",
     "GlorotUniformInitializer",
     "Glu",

@@ -17,10 +17,11 @@ from laminax.layers.base.node import POSITIONWISE
 from laminax.models import from_pretrained
 from laminax.runs.run import Run
 from laminax.supervised import runs
-from laminax.supervised.decoding import autoregressive_sample_stream
+from laminax.supervised.decoding import autoregressive_sample_stream, defaults
 from laminax.supervised.decoding.traits import ModelTraits
 
 logger = logging.getLogger("laminax")
+_MAX_TOKENS = defaults.DefaultInt(200)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ class TextModel:
             ) from error
         if model.family.is_encoder:
             raise ConfigError(f"{name} is a {model.description.family} model, which does not generate text.")
-        return cls(name, _without_spare_ids(model, tokenizer), tokenizer, tokenizer.eos_id)
+        return cls(name, _without_spare_ids(model, tokenizer), tokenizer, _first_end_id(model))
 
     @classmethod
     def _from_run(cls, run: Run, step: int | str | None) -> Self:
@@ -63,13 +64,8 @@ class TextModel:
                 f"{name} has {n_ids:,} token ids, so it does not read bytes, and it has no {FILE_NAME}. "
                 "Put one in the folder, or decode with autoregressive_sample and your own vocabulary."
             )
-        # A model that starts each text with an id of its own, as GPT-2 does, ends texts with it too.
         return cls(
-            name,
-            _without_spare_ids(model, tokenizer),
-            tokenizer,
-            ModelTraits.of(model).start_id or None,
-            tokens.shape[1],
+            name, _without_spare_ids(model, tokenizer), tokenizer, _first_end_id(model), tokens.shape[1]
         )
 
     @property
@@ -77,21 +73,21 @@ class TextModel:
         """Whether it reads a source, and so is for `translate` and not for `generate`."""
         return self.model.n_in == 2
 
-    def encode(self, text: str) -> list[int]:
-        """The text's ids, with none added."""
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """The text's ids, by default with none added."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise DataError(f"{text!r:.60} is not valid Unicode, at character {error.start + 1}.") from None
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def generate(
     run_or_model: TextModel | PathLike,
     prompt: str = "",
     *,
-    max_tokens: int = 200,
-    temperature: float = 1.0,
+    max_tokens: int = _MAX_TOKENS,
+    temperature: float = defaults.TEMPERATURE,
     top_k: int | None = None,
     top_p: float | None = None,
     seed: int | None = None,
@@ -99,13 +95,18 @@ def generate(
     """The text that follows `prompt`, in pieces as it is drawn, each of whole characters.
 
     A pretrained model refuses to pass its last position. A run goes on for any number of tokens, seeing no
-    more of the text than it saw at once in training. It stops early at an end-of-text token.
+    more of the text than it saw at once in training. It stops early at an end-of-text token. The
+    generation settings of a checkpoint decide whatever you leave out.
     """
     require_counts("Decoding", max_tokens=max_tokens)
     writer = run_or_model if isinstance(run_or_model, TextModel) else TextModel.open(run_or_model)
     if writer.translates:
         raise ConfigError(f"{writer.name} translates, so it cannot continue a text.")
-    ids = writer.encode(prompt)
+    traits = ModelTraits.of(writer.model)
+    # A checkpoint's tokenizer may put a start token in front, which in a model that shifts is there already.
+    ids = writer.encode(prompt, add_special_tokens=bool(traits.generation) and not traits.shifts)
+    declared = traits.end_ids or ()
+    end_ids = declared if writer.eos_id in (None, *declared) else (writer.eos_id,)
     if writer.context and len(ids) >= writer.context:
         message = "The prompt has %d tokens and the run was trained on %d at a time, so only its end is read."
         logger.warning(message, len(ids), writer.context)
@@ -113,17 +114,23 @@ def generate(
         writer.model,
         [ids],
         temperature=temperature,
-        start_id=writer.eos_id or 0,
+        start_id=defaults.START_ID if traits.generation else writer.eos_id or 0,
         top_k=top_k,
         top_p=top_p,
         seed=seed,
         max_length=max_tokens,
         window=writer.context,
     )
-    drawn = itertools.takewhile(lambda id_: id_ != writer.eos_id, (int(step[0]) for step in steps))
+    drawn = itertools.takewhile(lambda id_: id_ not in end_ids, (int(step[0]) for step in steps))
     # The prompt is decoded too, since a token's spacing can depend on the one before it.
     pieces = writer.tokenizer.decode_stream(itertools.chain(ids, drawn))
     return _skipping(len(writer.tokenizer.decode(ids)), pieces)
+
+
+def _first_end_id(model: Layer) -> int | None:
+    """A model that declares no end, but starts each text with an id of its own, ends texts with that too."""
+    traits = ModelTraits.of(model)
+    return traits.end_ids[0] if traits.end_ids else traits.start_id or None
 
 
 def _skipping(n_characters: int, pieces: Iterable[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 import jax
 
 from laminax.errors import ConfigError, LayerError
+from laminax.layers.base.generation import Generation
 from laminax.ops import policy
 from laminax.trees import Tree
 
@@ -27,6 +28,7 @@ class Traits:
         shift, start_id: It delays tokens by this many positions, and puts this id in front.
         encodes_source: In `predict` mode its sublayers run once, on the whole source.
         is_class_loss: It is a loss on logits, class ids and weights, so accuracy can be reported beside it.
+        generation: It is a model that has these rules for decoding, such as the ids that end a text.
     """
 
     position_mixing: Literal["none", "masked", "cached", "any"] = "any"
@@ -37,6 +39,7 @@ class Traits:
     start_id: int = 0
     encodes_source: bool = False
     is_class_loss: bool = False
+    generation: Generation | None = None
 
     def __post_init__(self) -> None:
         if self.position_mixing not in ("none", "masked", "cached", "any"):

@@ -1,5 +1,6 @@
 """Models that were trained elsewhere. These names describe a further family, or a further head."""
 
+from laminax.models.pretrained.allow_lists import AllowList
 from laminax.models.pretrained.description import Head
 from laminax.models.pretrained.family import (
     ACTIVATIONS,
@@ -15,6 +16,7 @@ from laminax.models.pretrained.tokenizer_files import TokenizerFormat
 
 __all__ = [
     "ACTIVATIONS",
+    "AllowList",
     "Family",
     "Head",
     "Setting",

@@ -22,13 +22,16 @@ _IDEOGRAPH = re.compile(
 class Aligner:
     """Aligns the tokens of a WordPiece or a SentencePiece vocabulary, given its `tokenizer.json`."""
 
-    def __init__(self, definition: dict[str, Any], spell: Callable[[int], str]) -> None:
+    def __init__(
+        self, definition: dict[str, Any], spell: Callable[[int], str], splits_special_tokens: bool
+    ) -> None:
         model, normalizer = definition["model"], definition.get("normalizer") or {}
         self._spell, self._prefix = spell, model.get("continuing_subword_prefix")
         self._unknown = model.get("unk_token") or (
             spell(model["unk_id"]) if model.get("unk_id") is not None else None
         )
-        self._whole = tuple(token["content"] for token in definition.get("added_tokens", ()))
+        added = definition.get("added_tokens", ())
+        self._whole = tuple(it["content"] for it in added if not (splits_special_tokens and it["special"]))
         is_bert = normalizer.get("type") == "BertNormalizer"
         strip = normalizer.get("strip_accents")
         self._strips_accents = normalizer.get("lowercase", False) if strip is None else strip
@@ -46,7 +49,7 @@ class Aligner:
         at, word = 0, -1
         for index, piece in enumerate(pieces):
             end = at + len(self._surface(piece))
-            if piece == self._unknown and at < len(folded) and not text.startswith(piece, origins[at]):
+            if piece == self._unknown and at < len(folded) and not self._spells(piece, text, origins[at]):
                 if self._prefix:
                     end = self._end_of_word(text, origins, at)
                 else:
@@ -59,6 +62,9 @@ class Aligner:
             words.append(word)
             at = end
         return spans, words
+
+    def _spells(self, piece: str, text: str, at: int) -> bool:
+        return piece in self._whole and text.startswith(piece, at)
 
     def _surface(self, piece: str) -> str:
         piece = piece.removeprefix(self._prefix) if self._prefix else piece.replace(_SPACE_MARK, "")
@@ -90,7 +96,9 @@ class Aligner:
         return end
 
     def _stands_alone(self, character: str) -> bool:
-        is_punctuation = character in string.punctuation or unicodedata.category(character).startswith("P")
+        # Stripping accents can leave punctuation, as it leaves "=" of the sign for "not equal".
+        base = unicodedata.normalize("NFD", character)[0] if self._strips_accents else character
+        is_punctuation = base in string.punctuation or unicodedata.category(base).startswith("P")
         return is_punctuation or (self._splits_ideographs and bool(_IDEOGRAPH.match(character)))
 
 

@@ -9,8 +9,10 @@ import numpy as np
 
 from laminax.errors import CheckpointError, ConfigError, did_you_mean
 from laminax.files import failing_as
-from laminax.layers import Layer, Serial
+from laminax.layers import Generation, Layer, Serial, Traits
+from laminax.layers.base.node import traits_of
 from laminax.models.pretrained.family import Family, constructor_arguments, get_family
+from laminax.models.pretrained.generation_files import as_generation
 from laminax.shapes import ShapeDtype
 from laminax.trees import Tree
 
@@ -66,7 +68,11 @@ class Description:
     _: dataclasses.KW_ONLY
     pooling: str | None = None  # As `BERTEmbeddingHead` takes it; None if the checkpoint names none.
     normalize: bool = False
+    truncate_dim: int | None = None
     head_dropout: float = 0.1
+    generation: dict[str, Any] | None = (
+        None  # As in generation_config.json; None leaves it to the architecture.
+    )
 
     def __post_init__(self) -> None:
         if self.task != CUSTOM or not get_family(self.family).is_encoder:
@@ -83,6 +89,11 @@ class Description:
     def max_len(self) -> int:
         """How many positions the model has."""
         return self.settings["max_len"]
+
+    @property
+    def embedding_width(self) -> int:
+        """How many features the "embedding" head gives."""
+        return min(self.settings["d_model"], self.truncate_dim or self.settings["d_model"])
 
     @property
     def input_signature(self) -> Tree:
@@ -149,3 +160,13 @@ class Pretrained(Serial):
         built = self.family.build(**arguments, mode=mode)
         super().__init__(built.sublayers if type(built) is Serial and built.name == "Serial" else built)
         self.description, self.mode = description, mode
+        self._generation = traits_of(built).generation
+        if description.generation is not None:
+            vocab_size = description.settings["vocab_size"]
+            self._generation = as_generation(
+                description.generation, vocab_size, self._generation or Generation()
+            )
+
+    @property
+    def traits(self) -> Traits:  # type: ignore[override]
+        return Traits("none", generation=self._generation)

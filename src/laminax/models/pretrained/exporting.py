@@ -15,7 +15,7 @@ from laminax.checkpoints.failures import writing
 from laminax.errors import CheckpointError, import_extra
 from laminax.layers import Layer
 from laminax.layers.base import tree
-from laminax.models.pretrained import sentence_files
+from laminax.models.pretrained import generation_files, sentence_files
 from laminax.models.pretrained.description import HEADS, Description, Pretrained
 from laminax.models.pretrained.family import Family
 from laminax.models.pretrained.tokenizer import PretrainedTokenizer
@@ -35,15 +35,12 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
         )
     description, folder = model.description, Path(folder).expanduser().resolve()
     _require_unchanged(model)
-    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": tokenizer.max_length}
-    files = {
-        "config.json": _config(description, model.family),
-        "tokenizer_config.json": generic
-        | model.family.tokenizer.exported_config(json.loads(tokenizer.definition)),
-    }
+    files = {"config.json": _config(description, model.family)} | model.family.tokenizer.files(tokenizer)
+    if description.generation is not None:
+        files[generation_files.FILE_NAME] = description.generation
     if description.pooling or description.task == "embedding":
-        width, pooling = description.settings["d_model"], description.pooling or "mean"
-        files |= sentence_files.pooling_files(pooling, description.normalize, width, tokenizer.max_length)
+        pooling = description.pooling or "mean", description.normalize, description.truncate_dim
+        files |= sentence_files.pooling_files(*pooling, description.settings["d_model"], tokenizer.max_length)
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise CheckpointError(
@@ -51,17 +48,20 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
             )
         with atomic.scratch_folder(folder) as scratch:
             write_safetensors(scratch / "model.safetensors", _arrays(model), {"format": "pt"})
-            tokenizer.save(scratch)
             for name, contents in files.items():
-                atomic.write_bytes(scratch / name, (json.dumps(contents, indent=2) + "\n").encode())
+                atomic.write_bytes(
+                    scratch / name, (json.dumps(contents, indent=2, ensure_ascii=False) + "\n").encode()
+                )
             atomic.install(scratch, folder)
 
 
 def _config(description: Description, family: Family) -> dict[str, Any]:
     settings = description.settings
     config: dict[str, Any] = {"model_type": family.name, "architectures": [family.tasks[description.task]]}
-    config |= {theirs.name: settings[ours] for ours, theirs in family.settings.items()}
+    config |= {theirs.name: settings.get(ours, theirs.default) for ours, theirs in family.settings.items()}
     config |= family.extra_config(settings) if family.extra_config else {}
+    if (start_id := (description.generation or {}).get("bos_token_id")) is not None:
+        config["bos_token_id"] = start_id
     if family.is_encoder:
         config["classifier_dropout"] = description.head_dropout
     if labels := ("score",) if description.task == "regression" else description.labels:

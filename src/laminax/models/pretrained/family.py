@@ -2,14 +2,15 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import NoneType
 from typing import Any, NamedTuple, TypeAlias
 
 from laminax.errors import CheckpointError, ConfigError
 from laminax.layers import FastGelu, Gelu, Layer, Relu, Swish, Tanh
+from laminax.models.pretrained.allow_lists import MODEL, AllowList, Config
 from laminax.models.pretrained.sources import Source, unsupported
-from laminax.models.pretrained.tokenizer_files import Config, TokenizerFormat
+from laminax.models.pretrained.tokenizer_files import TokenizerFormat
 
 ACTIVATIONS: dict[str, Callable[[], Layer]] = {
     "gelu": Gelu,
@@ -24,11 +25,15 @@ ACTIVATIONS: dict[str, Callable[[], Layer]] = {
 
 
 class Setting(NamedTuple):
-    """An entry of `config.json`. With `choices`, it names one of them, which the constructor is given."""
+    """An entry of `config.json`. With `choices`, it names one of them, which the constructor is given.
+
+    An `alias` is another name for the entry, and wins over `name` as it does in `transformers`.
+    """
 
     name: str
     default: Any
     choices: Mapping[str, Any] | None = None
+    alias: str | None = None
 
 
 class WeightPaths(NamedTuple):
@@ -73,12 +78,14 @@ class Family:
         is_encoder: It takes `(token_ids, type_ids, idx)`, and gives a head `pooled, sequence, mask`.
         takes_packing: Its third input may be a `Packing`.
         fixed: Entries of `config.json`, with the one value that is implemented.
+        harmless: Entries that change nothing. Any that neither the family nor `allow_lists` has gets a warning.
         heads: The name table of each task's head.
         bare_architecture, prefix: The class with no head; in any other, this precedes the body's names.
         other_architectures: Further classes whose body loads as it is.
         implied_by: An entry that marks its `config.json` where that has no `model_type`.
         renames: Patterns in older names of arrays, and what replaces each, in order.
         skipped: Patterns in the names of arrays that hold no weight, and why.
+        tied: For each array that is a copy of another, the name of that other.
         extra_config: Further entries for an exported `config.json`, given the settings.
     """
 
@@ -91,6 +98,7 @@ class Family:
     is_encoder: bool = False
     takes_packing: bool = False
     fixed: Config = dataclasses.field(default_factory=dict)
+    harmless: Collection[str] = ()
     heads: Mapping[str, NameTable] = dataclasses.field(default_factory=dict)
     bare_architecture: str = ""
     prefix: str = ""
@@ -98,16 +106,11 @@ class Family:
     implied_by: str | None = None
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tied: Mapping[str, str] = dataclasses.field(default_factory=dict)
     extra_config: Callable[[Config], Config] | None = None
 
 
 _FAMILIES: dict[str, Family] = {}
-_NEVER_IMPLEMENTED: dict[str, Any] = {
-    "pruned_heads": {},
-    "quantization_config": None,
-    "auto_map": None,
-    "transformers_weights": None,
-}
 
 
 def register_family(family: Family) -> Family:
@@ -132,11 +135,15 @@ def read_config(source: Source) -> tuple[Family, dict[str, Any]]:
     if (name := config.get("model_type", implied)) not in list(_FAMILIES):
         raise unsupported(source.name, "model_type", name, _FAMILIES)
     family, settings = _FAMILIES[name], {}
-    for name, value in (_NEVER_IMPLEMENTED | dict(family.fixed)).items():
-        if config.get(name, value) not in (value, None):
-            raise unsupported(source.name, name, config[name], [value])
-    for ours, (theirs, default, choices) in family.settings.items():
-        value = settings[ours] = default if config.get(theirs) is None else config[theirs]
+    obeyed = [name for it in family.settings.values() for name in (it.name, it.alias) if name]
+    own = AllowList(obeyed=obeyed, harmless=family.harmless, fixed=family.fixed)
+    (MODEL | own).check(source, "config.json", config)
+    for ours, (theirs, default, choices, alias) in family.settings.items():
+        theirs = alias if alias and config.get(alias) is not None else theirs
+        value = default if config.get(theirs) is None else config[theirs]
+        if theirs == "eos_token_id" and isinstance(value, list):  # Generation reads them all.
+            value = value[0] if value else default
+        settings[ours] = value
         if choices is not None and value not in list(choices):
             raise unsupported(source.name, theirs, value, choices)
         kind = {float: int | float, NoneType: int | float | dict | list | None}.get(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from laminax import layers as tl
+from laminax.arguments import require_counts
 from laminax.config import configurable
 from laminax.errors import ConfigError, LayerError
 from laminax.layers import Layer, Serial
@@ -50,7 +51,9 @@ def BERTTaggingHead(n_classes: int, *, dropout: float = 0.1) -> Serial:
 
 
 @configurable
-def BERTEmbeddingHead(pooling: str = "mean", *, normalize: bool = False) -> Layer:
+def BERTEmbeddingHead(
+    pooling: str = "mean", *, normalize: bool = False, truncate_dim: int | None = None
+) -> Layer:
     """One vector `[batch, d_model]` for each text, from its tokens without the padding.
 
     >>> sequence, mask = jnp.array([[[1.0], [3.0], [9.0]]]), jnp.array([[True, True, False]])
@@ -58,23 +61,25 @@ def BERTEmbeddingHead(pooling: str = "mean", *, normalize: bool = False) -> Laye
     [[2.0]]
 
     `pooling` is "mean", "cls" (the first token), "max", or "mean_sqrt_len" (the sum over the root of the
-    length). `normalize` scales each vector to length 1.
+    length). `normalize` scales each vector to length 1. `truncate_dim` then keeps only that many features.
     """
     if pooling not in POOLINGS:
         raise ConfigError(f'pooling is one of {", ".join(POOLINGS)}; got "{pooling}".')
+    if truncate_dim is not None:
+        require_counts("BERTEmbeddingHead", truncate_dim=truncate_dim)
 
     def pool(pooled: Features, sequence: Sequences, mask: jax.Array) -> Features:
         is_real = mask.reshape(*sequence.shape[:2], 1)
         if pooling == "cls":
-            vectors = sequence[:, 0]
+            vectors = jnp.take_along_axis(sequence, is_real.argmax(axis=1, keepdims=True), axis=1)[:, 0]
         elif pooling == "max":
             vectors = jnp.where(is_real, sequence, -1e9).max(axis=1)
         else:
             count = jnp.maximum(is_real.sum(axis=1), 1)
             vectors = jnp.where(is_real, sequence, 0).sum(axis=1) / count ** (1 if pooling == "mean" else 0.5)
         if normalize:
-            return vectors * jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))
-        return vectors
+            vectors *= jax.lax.rsqrt(jnp.maximum(jnp.sum(vectors**2, axis=-1, keepdims=True), 1e-24))
+        return vectors[:, :truncate_dim]
 
     return tl.Fn("Pool", pool, traits=Traits("masked"))
 
@@ -128,7 +133,8 @@ def BERTPretrainingLoss() -> Serial:
 
 HEADS["encoder"] = Head(lambda _: None)
 HEADS["embedding"] = Head(
-    lambda it: BERTEmbeddingHead(it.pooling or "mean", normalize=it.normalize), reads_pooled=False
+    lambda it: BERTEmbeddingHead(it.pooling or "mean", normalize=it.normalize, truncate_dim=it.truncate_dim),
+    reads_pooled=False,
 )
 HEADS["classification"] = Head(
     lambda it: BERTClassifierHead(len(it.labels), dropout=it.head_dropout),

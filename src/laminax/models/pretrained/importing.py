@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from laminax.arguments import PathLike
@@ -12,9 +12,7 @@ from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
 from laminax.config import configurable
 from laminax.errors import CheckpointError, ConfigError
-from laminax.layers import Unembedding
-from laminax.layers.base import tree
-from laminax.models.pretrained import sentence_files, source_record, sources, weights
+from laminax.models.pretrained import generation_files, sentence_files, source_record, sources, weights
 from laminax.models.pretrained.description import (
     CUSTOM,
     HEADS,
@@ -40,6 +38,7 @@ def from_pretrained(
     dropout: float | None = None,
     seed: int = 0,
     revision: str | None = None,
+    generation: Mapping[str, Any] | None = None,
 ) -> tuple[Pretrained, Any]:
     """A model of a known family, such as BERT or GPT-2, with its weights, and its tokenizer.
 
@@ -62,17 +61,18 @@ def from_pretrained(
     The checkpoint's own head is kept if it has that task and those `labels`; otherwise one is drawn from
     `seed`. `mode="train"` turns dropout on, at the checkpoint's rates or at `dropout`. `model.description`
     tells the task, the labels and the rest. `revision` is a branch, tag or commit on the hub.
+
+    Decoding obeys the checkpoint's generation settings. `generation` changes them, by their names in
+    `generation_config.json`; a value of None removes one.
     """
     source = sources.find(name_or_path, revision)
     family, settings = read_config(source)
     if source.tensorflow_checkpoint:  # A missing shard is told before a missing vocabulary.
         read_tensorflow_checkpoint(source.tensorflow_checkpoint, names=[])
     tokenizer = family.tokenizer.read(source, settings)
-    if "pad_id" in settings:
-        settings["pad_id"] = tokenizer.pad_id  # Some configs say 0 although their tokenizer pads with 1.
-    return _load(
-        source, family, with_dropout(settings, dropout), head, labels, mode, seed, dropout
-    ), tokenizer
+    settings = with_dropout(_with_ids_of(tokenizer, settings), dropout)
+    rules = _read_generation(source, family, settings, generation or {})
+    return _load(source, family, settings, rules, head, labels, mode, seed, dropout), tokenizer
 
 
 @configurable
@@ -92,21 +92,51 @@ def from_arguments(constructor: Callable[..., Any], family: Family, arguments: d
     known = imports.known_models.get(name)
     if known and known.family == family.name and (known.task == CUSTOM) == (head is not None):
         settings = _overridden(family, known.settings, constructor, arguments, name)
-        model = Pretrained(dataclasses.replace(known, settings=settings), mode, head=head)
+        rules = _with_given_end(known.generation, known.settings, settings)
+        model = Pretrained(dataclasses.replace(known, settings=settings, generation=rules), mode, head=head)
     else:
         found, settings = read_config(source := sources.find(checkpoint))
         if found.name != family.name:
             raise ConfigError(f"{name} is a {found.name} model, which {constructor.__name__} cannot load.")
-        if "pad_id" in settings and any(
-            map(source.fetch, ("tokenizer.json", *family.tokenizer.vocabulary_files))
-        ):
-            settings["pad_id"] = family.tokenizer.read(source, settings).pad_id
-        model = _load(
-            source, family, _overridden(family, settings, constructor, arguments, name), head, None, mode
-        )
-        known = dataclasses.replace(model.description, settings=settings)
+        needs_tokenizer = "pad_id" in settings or _has_stale_end(settings)
+        if needs_tokenizer and any(map(source.fetch, ("tokenizer.json", *family.tokenizer.vocabulary_files))):
+            settings = _with_ids_of(family.tokenizer.read(source, settings), settings)
+        rules = _read_generation(source, family, settings, {})
+        given = _overridden(family, settings, constructor, arguments, name)
+        model = _load(source, family, given, _with_given_end(rules, settings, given), head, None, mode)
+        known = dataclasses.replace(model.description, settings=settings, generation=rules)
     imports.models.append((name, known, model))
     return model
+
+
+def _has_stale_end(settings: dict[str, Any]) -> bool:
+    return not 0 <= (settings.get("eos_id") or 0) < settings["vocab_size"]
+
+
+def _with_ids_of(tokenizer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Some configs say 0 although their tokenizer pads with 1, or keep another vocabulary's end id."""
+    ids = {"pad_id": tokenizer.pad_id} if "pad_id" in settings else {}
+    return settings | ids | ({"eos_id": tokenizer.eos_id} if _has_stale_end(settings) else {})
+
+
+def _read_generation(
+    source: Source, family: Family, settings: dict[str, Any], changes: Mapping[str, Any]
+) -> dict[str, Any] | None:
+    if not family.is_encoder:
+        config = generation_files.read_generation(source, settings.get("eos_id"))
+        return generation_files.overridden(config, changes)
+    if changes:
+        raise ConfigError(f"{source.name} is an encoder, which has no generation settings.")
+    return None
+
+
+def _with_given_end(rules: dict[str, Any] | None, own: dict[str, Any], given: dict[str, Any]) -> Any:
+    """An `eos_id` that was given to the constructor also wins over the generation settings."""
+    return (
+        rules
+        if rules is None or given.get("eos_id") == own.get("eos_id")
+        else rules | {"eos_token_id": given["eos_id"]}
+    )
 
 
 def _overridden(
@@ -119,13 +149,14 @@ def _overridden(
     """A checkpoint's settings, with the arguments that were not left at their defaults."""
     parameters = inspect.signature(constructor).parameters
     given = {name: value for name, value in arguments.items() if value != parameters[name].default}
+    own = {name: it.default for name, it in family.settings.items()} | settings  # An older run lacks some.
     for name, value in given.items():
         if name in _FREE_SETTINGS:
             settings = settings | {name: value}
-        elif value != constructor_arguments(family, settings)[name]:
+        elif value != constructor_arguments(family, own)[name]:
             raise ConfigError(
                 f"{constructor.__name__} was given {name}={getattr(value, '__name__', value)}, but "
-                f"{source} has {settings[name]}. Leave {name} out: the checkpoint decides it."
+                f"{source} has {own[name]}. Leave {name} out: the checkpoint decides it."
             )
     return settings
 
@@ -134,6 +165,7 @@ def _load(
     source: Source,
     family: Family,
     settings: dict[str, Any],
+    generation: dict[str, Any] | None,
     head: str | HeadLayer | None,
     labels: Sequence[str] | None,
     mode: str,
@@ -145,8 +177,8 @@ def _load(
     config, heads = source.config, family.heads
     if isinstance(head, str):
         require_task(family, head)
-    pooling, normalize = sentence_files.read_pooling(source) if head in (None, "embedding") else (None, False)
-    if head == "embedding" and pooling is None:
+    pooling = sentence_files.read_pooling(source) if head in (None, "embedding") else {}
+    if head == "embedding" and not pooling:
         logging.getLogger("laminax").warning("Found no pooling in %s, so averaging its tokens.", source.name)
 
     arrays = source.read_weights()
@@ -157,7 +189,7 @@ def _load(
         head_dropout = config.get("classifier_dropout")
     head_dropout = settings.get("dropout", 0.0) if head_dropout is None else head_dropout
     description = Description(
-        family.name, settings, task, names, pooling=pooling, normalize=normalize, head_dropout=head_dropout
+        family.name, settings, task, names, **pooling, head_dropout=head_dropout, generation=generation
     )
 
     head_names = dict(heads.get("pretraining", {}))
@@ -167,8 +199,7 @@ def _load(
         head_names |= heads.get(own_task, {})
 
     model = Pretrained(description, mode, head=None if isinstance(head, str) else head)
-    is_tied = any(isinstance(layer, Unembedding) for layer in tree.layers(model))
-    if is_tied and not config.get("tie_word_embeddings", True):
+    if weights.has_tied_output(model) and not config.get("tie_word_embeddings", True):
         raise unsupported(source.name, "tie_word_embeddings", False, [True])
     weights.load(model, arrays, head_names, source.name, seed)
     return model

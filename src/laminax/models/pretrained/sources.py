@@ -17,19 +17,10 @@ from laminax.errors import CheckpointError
 
 # Beside a tokenizer's vocabulary, these are all that is read before the weights.
 _SETTINGS_FILES = [
-    *(
-        "config.json",
-        "tokenizer.json",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-    ),
-    *(
-        "modules.json",
-        "sentence_bert_config.json",
-        "config_sentence_transformers.json",
-        "*_Pooling/config.json",
-    ),
+    *("config.json", "generation_config.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("modules.json", "sentence_*_config.json", "config_sentence_transformers.json"),
+    *("*_Transformer/config.json", "*_Pooling/config.json", "*_Normalize/config.json"),
 ]
 _WEIGHTS = [name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", ".index.json")]
 

@@ -6,7 +6,7 @@ Each keeps all its settings in `tokenizer.json`, so `save` and `from_folder` los
 import dataclasses
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ from laminax.models.pretrained.alignment import Aligner, Span
 Text: TypeAlias = str | Sequence[str]
 Batch: TypeAlias = tuple[np.ndarray, np.ndarray, np.ndarray]
 _Token: TypeAlias = tuple[int, Span, int | None]
+# What `clean_up_tokenization_spaces` takes the spaces from, in order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Encoding:
 
 
 class PretrainedTokenizer(Tokenizer):
-    """A `Tokenizer` whose definition also holds a padding token and a limit on length."""
+    """A `Tokenizer` whose definition also holds a padding token, a limit on length, and the side of each."""
 
     def __init__(self, definition: str, name: str = "The tokenizer's definition") -> None:
         super().__init__(definition, name)
@@ -41,8 +43,26 @@ class PretrainedTokenizer(Tokenizer):
             raise DataError(f"{name} lacks padding or truncation. Read it with pretrained_tokenizer(folder).")
         self.pad_id: int = settings["padding"]["pad_id"]
         self.max_length: int = settings["truncation"]["max_length"]
+        self.padding_side: str = settings["padding"].get("direction", "right").lower()
+        self.truncation_side: str = settings["truncation"].get("direction", "right").lower()
+        # The spaces of a byte-pair vocabulary are the text's own, so `transformers` leaves them too.
+        self._cleans_up = (
+            self.config.get("clean_up_tokenization_spaces") and "merges" not in settings["model"]
+        )
         self._hidden = set()  # These vocabularies mark their special tokens themselves.
         self._set_up(settings)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = super().decode(ids)
+        for spaced in _SPACED if self._cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
+        return text
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        if not self._cleans_up:
+            yield from super().decode_stream(ids)
+        elif text := self.decode(ids):  # Cleaning up can take back a space, so nothing is shown early.
+            yield text
 
     def _set_up(self, settings: dict[str, Any]) -> None:
         pass
@@ -56,7 +76,7 @@ class GPT2Tokenizer(PretrainedTokenizer):
 
     @property
     def eos_id(self) -> int:
-        return self.pad_id
+        return self.pad_id if self.config.get("eos_token_id") is None else self.config["eos_token_id"]
 
 
 class BERTTokenizer(PretrainedTokenizer):
@@ -80,23 +100,32 @@ class BERTTokenizer(PretrainedTokenizer):
     def _set_up(self, settings: dict[str, Any]) -> None:
         # Encoding the padding token in place of each text shows what the definition puts round them.
         gap = settings["padding"]["pad_token"]
+        splits = bool(self.config.get("split_special_tokens"))
+        self._split_special_tokens(False)
         probes = self.backend.encode_batch([gap, (gap, gap)])
-        self._templates = [list(zip(probe.ids, probe.type_ids, strict=True)) for probe in probes]
+        self._split_special_tokens(splits)
+        has_types = "token_type_ids" in self.config.get("model_input_names", ["token_type_ids"])
+        self._templates = [
+            [(id_, type_id * has_types) for id_, type_id in zip(probe.ids, probe.type_ids, strict=True)]
+            for probe in probes
+        ]
+        if gap == settings["model"].get("unk_token"):
+            raise DataError(f'pad_token and unk_token are both "{gap}", so unknown words would be masked.')
         if [probe.ids.count(self.pad_id) for probe in probes] != [1, 2]:
-            raise DataError(f'The tokenizer does not read its padding, "{gap}", as one token.')
-        self._aligner = Aligner(settings, self.backend.id_to_token)
+            raise DataError(f'The tokenizer does not read its pad_token, "{gap}", as one token of its own.')
+        self._aligner = Aligner(settings, self.backend.id_to_token, splits)
 
     def encode_batch(
         self, texts: Iterable[Text], pairs: Iterable[Text] | None = None, max_length: int | None = None
     ) -> Batch:
-        """What `BERT` takes, padded to the longest row. A warning counts the texts that were cut."""
+        """What `BERT` takes, padded on `padding_side` to the longest row. A warning counts any cut texts."""
         encodings = self.encode_each(texts, pairs, max_length)
         if n_cut := sum(encoding.is_truncated for encoding in encodings):
             limit = max_length or self.max_length
             logging.getLogger("laminax").warning(
                 "Cut %d of %d texts to %d tokens.", n_cut, len(encodings), limit
             )
-        return self.pad(encodings)
+        return self.pad(encodings, side=self.padding_side)
 
     def encode_each(
         self,
@@ -106,7 +135,7 @@ class BERTTokenizer(PretrainedTokenizer):
         *,
         align: bool = False,
     ) -> list[Encoding]:
-        """An `Encoding` of each text, or of each with its pair, cut to `max_length` from the longer's end.
+        """An `Encoding` of each text, or of each with its pair, cut to `max_length` on `truncation_side`.
 
         `offsets` and `word_ids` are empty unless you ask to `align`. A text may be a list of words:
         `word_ids` are then indices into it, and `offsets` count in the words joined by spaces.
@@ -126,21 +155,27 @@ class BERTTokenizer(PretrainedTokenizer):
         rows = zip(*(self._tokenize(column, align) for column in columns), strict=True)
         return [self._assemble(row, template, room, align) for row in rows]
 
-    def pad(self, encodings: Sequence[Encoding], length: int | None = None) -> Batch:
-        """`(token_ids, type_ids, idx)`: two arrays `[batch, length]`, and row numbers that `BERT` ignores."""
+    def pad(self, encodings: Sequence[Encoding], length: int | None = None, *, side: str = "right") -> Batch:
+        """`(token_ids, type_ids, idx)`: two arrays `[batch, length]`, and row numbers that `BERT` ignores.
+
+        Padding on the left moves a text's positions, so its result then depends on the rest of the batch.
+        """
+        if side not in ("right", "left"):
+            raise ConfigError(f'side is "right" or "left", got {side!r}.')
         longest = max((len(encoding.ids) for encoding in encodings), default=1)
         if length is not None and length < longest:
             raise DataError(f"Cannot pad to {length} tokens: a text has {longest}.")
         token_ids = np.full((len(encodings), length or longest), self.pad_id, np.int32)
         type_ids = np.zeros_like(token_ids)
         for row, encoding in enumerate(encodings):
-            token_ids[row, : len(encoding.ids)] = encoding.ids
-            type_ids[row, : len(encoding.ids)] = encoding.type_ids
+            start = token_ids.shape[1] - len(encoding.ids) if side == "left" else 0
+            columns = slice(start, start + len(encoding.ids))
+            token_ids[row, columns], type_ids[row, columns] = encoding.ids, encoding.type_ids
         return token_ids, type_ids, np.arange(len(encodings), dtype=np.int32)
 
     def _tokenize(self, texts: list[Text], align: bool) -> list[list[_Token]]:
         parts = [part for text in texts for part in ([text] if isinstance(text, str) else text)]
-        encoded = iter(self.backend.encode_batch(parts, add_special_tokens=False))
+        encoded = iter(self.backend.encode_batch(parts, add_special_tokens=False, **self._options))
 
         def tokens(text: str) -> list[_Token]:
             ids = next(encoded).ids
@@ -162,7 +197,10 @@ class BERTTokenizer(PretrainedTokenizer):
         self, row: Sequence[list[_Token]], template: list[tuple[int, int]], room: int, align: bool
     ) -> Encoding:
         lengths = [len(tokens) for tokens in row]
-        kept = (tokens[:budget] for tokens, budget in zip(row, _token_budgets(lengths, room), strict=True))
+        kept = (
+            tokens[max(len(tokens) - budget, 0) :] if self.truncation_side == "left" else tokens[:budget]
+            for tokens, budget in zip(row, _token_budgets(lengths, room), strict=True)
+        )
         entries: list[tuple[Any, ...]] = [
             (*token, type_id)
             for id_, type_id in template

@@ -1,78 +1,181 @@
 """Gathers a checkpoint's many tokenizer files into one definition, and spreads it out again for export."""
 
 import json
-from collections.abc import Mapping
+import logging
 from typing import Any
 
 from laminax.checkpoints.failures import reading
+from laminax.data.tokenizer import CONFIG_KEY
 from laminax.errors import CheckpointError
+from laminax.models.pretrained import added_tokens, allow_lists, sentence_files
+from laminax.models.pretrained.added_tokens import Definition, roles_in, token_text, vocabulary_of
+from laminax.models.pretrained.allow_lists import AllowList, Config
 from laminax.models.pretrained.sources import Source, unsupported
 from laminax.models.pretrained.tokenizer import GPT2Tokenizer, PretrainedTokenizer
 
-Definition = dict[str, Any]  # The contents of a tokenizer.json.
-Config = Mapping[str, Any]
+GENERIC_CLASS = "PreTrainedTokenizerFast"
+# Classes of `transformers` that encode as their tokenizer.json says, whatever the family.
+_GENERIC_CLASSES = (GENERIC_CLASS, "TokenizersBackend", "XLMRobertaTokenizer", "XLMRobertaTokenizerFast")
+# Settings that tokenizer.json has no field for. They travel inside the definition.
+_KEPT = ("split_special_tokens", "clean_up_tokenization_spaces", "model_input_names", "chat_template")
+_SIDES = ("right", "left")
 
 
 class TokenizerFormat:
     """How a family's tokenizer is read and written. As it is, it needs a `tokenizer.json`.
 
-    A family overrides whatever `transformers` does differently for it.
+    A family's own class in `transformers` takes only the vocabulary from that file, and builds the other
+    parts from `tokenizer_config.json`. A subclass says how.
+
+    Attributes:
+        own_classes: The defaults of each such class, by its name. The first is used if a checkpoint names none.
+        vocabulary_files: What older checkpoints have in place of `tokenizer.json`.
+        allowed: The family's further settings of `tokenizer_config.json`.
     """
 
     tokenizer_class: type[PretrainedTokenizer] = GPT2Tokenizer
-    # Older checkpoints have these files in place of tokenizer.json, for these classes of `transformers`.
+    own_classes: Config = {}
     vocabulary_files: tuple[str, ...] = ()
-    vocabulary_classes: tuple[str, ...] = ()
+    allowed = AllowList()
 
-    def from_vocabulary(self, source: Source, config: Config) -> Definition:
-        """The definition that `vocabulary_files` stand for."""
+    def from_vocabulary(self, source: Source) -> Definition:
+        """A definition with just the `model` that `vocabulary_files` stand for."""
         raise NotImplementedError
 
-    def configure(self, definition: Definition, source: Source, config: Config) -> None:
-        """Applies the settings of `tokenizer_config.json` that win over the definition's own."""
+    def parts(self, definition: Definition, source: Source, config: Config) -> Definition:
+        """The parts, such as the normalizer, that the family's own class puts in place of the definition's."""
+        return {}
 
-    def padding_token(self, vocabulary: Mapping[str, int], config: Config, settings: Config) -> str | None:
-        """By default, the token that ends a text."""
-        return next((piece for piece, id_ in vocabulary.items() if id_ == settings.get("eos_id")), None)
+    def padding_token(self, vocabulary: Config) -> str | None:
+        """The token that pads if the files name none. With None, the token that ends a text does."""
+        return None
 
-    def exported_config(self, definition: Definition) -> dict[str, Any]:
-        """The settings with which `transformers` encodes as the definition does."""
-        end = definition["padding"]["pad_token"]
-        return {"bos_token": end, "eos_token": end, "model_input_names": ["input_ids", "attention_mask"]}
+    def exported_config(self, definition: Definition) -> Config:
+        """Any further settings for an exported `tokenizer_config.json`."""
+        return {}
 
     def read(self, source: Source, settings: Config) -> Any:
         """The tokenizer for a model with these settings."""
-        config = source.read_json("special_tokens_map.json") | source.read_json("tokenizer_config.json")
-        limit = source.read_json("sentence_bert_config.json").get("max_seq_length")
-        limit = limit or config.get("model_max_length") or settings["max_len"]
         with reading(name := f"The tokenizer of {source.name}"):
-            definition = source.read_json("tokenizer.json") or self._read_vocabulary(source, config)
-            self.configure(definition, source, config)
-            vocabulary = _vocabulary(definition)
-            padding = self.padding_token(vocabulary, config, settings)
-        if padding is None:
-            role = f"eos_token_id, {settings['eos_id']}" if "eos_id" in settings else "padding"
-            raise CheckpointError(f"{name} has no token for {role}.")
-        if (n_ids := max(vocabulary.values()) + 1) > settings["vocab_size"]:
-            raise CheckpointError(f"{name} has {n_ids} ids, but its model only {settings['vocab_size']}.")
-        return self.tokenizer_class(
-            _with_limits(definition, padding, int(min(limit, settings["max_len"]))), name
-        )
+            definition = source.read_json("tokenizer.json")
+            given, defaults = self._read_config(source, definition)
+            config = {**(defaults or {}), **given}
+            definition = self._build(source, definition, config, defaults is not None, settings["vocab_size"])
+            sentence_config = sentence_files.read_transformer_config(source)
+            if sentence_config.get("do_lower_case"):
+                _lower_first(definition, source)
 
-    def _read_vocabulary(self, source: Source, config: Config) -> Definition:
-        if not self.vocabulary_files or not all(map(source.fetch, self.vocabulary_files)):
+            ids, kept = vocabulary_of(definition), {name: config[name] for name in _KEPT if name in config}
+            if (n_ids := max(ids.values()) + 1) > settings["vocab_size"]:
+                raise CheckpointError(f"{name} has {n_ids} ids, but its model only {settings['vocab_size']}.")
+            kept |= {role: token_text(it) for role, it in roles_in(config).items() if token_text(it) in ids}
+            if source.has(template := "chat_template.jinja"):
+                kept["chat_template"] = (source.folder / template).read_text(encoding="utf-8")
+            pieces = {id_: piece for piece, id_ in ids.items()}
+            ends = [
+                token_text(given.get("eos_token")),
+                pieces.get(settings.get("eos_id")),
+                kept.get("eos_token"),
+            ]
+            end = next((it for it in ends if it in ids), None)
+            padding = kept.get("pad_token") or self.padding_token(ids) or end
+            if padding is None or (end is None and "eos_id" in settings):
+                role = f"eos_token_id, {settings['eos_id']}" if "eos_id" in settings else "pad_token"
+                raise CheckpointError(f"{name} has no token for {role}.")
+            definition["model"][CONFIG_KEY] = kept | {"eos_token_id": ids.get(end)}
+
+            limits = [
+                sentence_config.get("max_seq_length"),
+                config.get("model_max_length", config.get("max_len")),
+            ]
+            max_length = int(min(next(filter(None, limits), settings["max_len"]), settings["max_len"]))
+            sides = {it: _side(source, definition, config, it) for it in ("padding", "truncation")}
+        definition["padding"] = {"strategy": "BatchLongest", "direction": sides["padding"]}
+        definition["padding"] |= {"pad_to_multiple_of": None, "pad_type_id": 0}
+        definition["padding"] |= {"pad_id": ids[padding], "pad_token": padding}
+        definition["truncation"] = {"strategy": "LongestFirst", "direction": sides["truncation"]}
+        definition["truncation"] |= {"max_length": max_length, "stride": 0}
+        return self.tokenizer_class(json.dumps(definition, ensure_ascii=False), name)
+
+    def files(self, tokenizer: PretrainedTokenizer) -> dict[str, Any]:
+        """The contents of each file with which `transformers` encodes as the tokenizer does."""
+        definition = json.loads(tokenizer.definition)
+        config = {**self.exported_config(definition), **tokenizer.config}
+        config.pop("eos_token_id", None)
+        if all(it["id"] != tokenizer.pad_id for it in definition["added_tokens"]):
+            definition["padding"] = None  # Or `transformers` would make an ordinary piece special.
+        config |= {"tokenizer_class": GENERIC_CLASS, "model_max_length": tokenizer.max_length}
+        config |= {"padding_side": tokenizer.padding_side, "truncation_side": tokenizer.truncation_side}
+        return {"tokenizer.json": definition, "tokenizer_config.json": config}
+
+    def _read_config(self, source: Source, definition: Definition) -> tuple[Config, Config | None]:
+        """The settings in the files, and the defaults of the family's own class if that is the one to use."""
+        config = added_tokens.with_special_tokens_map(source, source.read_json("tokenizer_config.json"))
+        saved = definition.get("model", {}).get(CONFIG_KEY)
+        if saved is not None and not config:  # What `save` wrote is complete.
+            return saved, None
+        roles = AllowList(obeyed=[*roles_in(config), *added_tokens.ROLES])
+        (allow_lists.TOKENIZER | roles | self.allowed).check(source, "tokenizer_config.json", config)
+
+        kind = config.get("tokenizer_class") or source.config.get("tokenizer_class")
+        kind = kind or next(iter(self.own_classes), GENERIC_CLASS)
+        if (defaults := self.own_classes.get(kind.removesuffix("Fast"))) is not None:
+            return config, defaults
+        if definition and kind not in _GENERIC_CLASSES:
+            advice = f' If its tokenizer.json describes it fully, set tokenizer_class to "{GENERIC_CLASS}".'
+            raise unsupported(
+                source.name, "tokenizer_class", kind, [*self.own_classes, GENERIC_CLASS], advice
+            )
+        if not definition and self.own_classes:
+            raise unsupported(source.name, "tokenizer_class", kind, self.own_classes)
+        padding = (definition.get("padding") or {}).get("pad_token")
+        return {"pad_token": padding, "model_input_names": ["input_ids", "attention_mask"], **config}, None
+
+    def _build(
+        self, source: Source, found: Definition, config: Config, is_own: bool, n_ids: int
+    ) -> Definition:
+        if not found and not (self.vocabulary_files and all(map(source.fetch, self.vocabulary_files))):
             others = f", or {' and '.join(self.vocabulary_files)}" if self.vocabulary_files else ""
             raise CheckpointError(f"{source.name} has no tokenizer: it needs tokenizer.json{others}.")
-        if (kind := config.get("tokenizer_class")) not in (*self.vocabulary_classes, None):
-            raise unsupported(source.name, "tokenizer_class", kind, self.vocabulary_classes)
-        definition = self.from_vocabulary(source, config)
-        added: dict[int, Any] = {
-            id_: {"content": piece} for piece, id_ in source.read_json("added_tokens.json").items()
-        }
-        added |= {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
-        for id_, token in sorted(added.items()):
-            add_token(definition, id_, **{"special": False} | token)
-        return definition
+        definition = found or {"version": "1.0"} | self.from_vocabulary(source)
+        in_definition = definition.get("added_tokens", [])
+        listed = [*([] if is_own else in_definition), *added_tokens.listed_tokens(source, in_definition)]
+        added_tokens.add_tokens(definition, source, listed, config, n_ids)
+        parts = self.parts(definition, source, config) if is_own else {}
+        changed = [
+            it for it in ("normalizer", "pre_tokenizer") if it in parts and _differ(found.get(it), parts[it])
+        ]
+        if found and changed:
+            logging.getLogger("laminax").warning(
+                "As in transformers, the class of %s's tokenizer replaces the %s in its tokenizer.json. To obey "
+                'that file, set tokenizer_class to "%s".',
+                source.name,
+                " and ".join(changed),
+                GENERIC_CLASS,
+            )
+        return definition | parts
+
+
+def _differ(found: Config | None, built: Config | None) -> bool:
+    if not found or not built:
+        return bool(found) != bool(built)
+    return any(found.get(name, it) != it for name, it in built.items() if name != "trim_offsets")
+
+
+def _side(source: Source, definition: Definition, config: Config, job: str) -> str:
+    side = config.get(f"{job}_side") or (definition.get(job) or {}).get("direction", "right").lower()
+    if side not in _SIDES:
+        raise unsupported(source.name, f"{job}_side", side, _SIDES)
+    return side.title()
+
+
+def _lower_first(definition: Definition, source: Source) -> None:
+    """What sentence-transformers means by `do_lower_case`, which leaves accents as they were."""
+    normalizer = definition.get("normalizer") or {}
+    if normalizer.get("type") != "BertNormalizer":
+        raise unsupported(source.name, "do_lower_case in sentence_bert_config.json", True, [False])
+    if not normalizer["lowercase"]:
+        normalizer |= {"lowercase": True, "strip_accents": bool(normalizer["strip_accents"])}
 
 
 def read_lines(source: Source, file: str) -> list[str]:
@@ -80,35 +183,37 @@ def read_lines(source: Source, file: str) -> list[str]:
     return (source.folder / file).read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
 
 
-def _with_limits(definition: Definition, padding: str, max_length: int) -> str:
-    pad_id = _vocabulary(definition)[padding]
-    add_token(definition, pad_id, padding)
-    limits = {
-        "padding": {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
-        | {"pad_id": pad_id, "pad_type_id": 0, "pad_token": padding},
-        "truncation": {
-            "direction": "Right",
-            "max_length": max_length,
-            "strategy": "LongestFirst",
-            "stride": 0,
+def special_token(definition: Definition, source: Source, config: Config, role: str) -> tuple[str, int]:
+    """The text and the id of a token that the tokenizer cannot do without."""
+    text, ids = token_text(config.get(role)), vocabulary_of(definition)
+    if text not in ids:
+        raise CheckpointError(
+            f"{source.name} sets {role} to {json.dumps(text)}, which is not in its vocabulary."
+        )
+    return text, ids[text]
+
+
+def start_and_end(definition: Definition, source: Source, config: Config) -> Definition:
+    """The post-processor that `add_bos_token` and `add_eos_token` ask for, unless there is a tokenizer.json."""
+    tokens = {
+        role: special_token(definition, source, config, role)
+        for role in ("bos_token", "eos_token")
+        if config.get(f"add_{role}") and config.get(role) and not source.has("tokenizer.json")
+    }
+
+    def template(sequence: str, type_id: int) -> list[Config]:
+        before, after = (
+            [{"SpecialToken": {"id": tokens[role][0], "type_id": type_id}}] if role in tokens else []
+            for role in ("bos_token", "eos_token")
+        )
+        return [*before, {"Sequence": {"id": sequence, "type_id": type_id}}, *after]
+
+    processor = {
+        "type": "TemplateProcessing",
+        "single": template("A", 0),
+        "pair": template("A", 0) + template("B", 1),
+        "special_tokens": {
+            text: {"id": text, "ids": [id_], "tokens": [text]} for text, id_ in tokens.values()
         },
     }
-    return json.dumps(definition | limits, ensure_ascii=False)
-
-
-def add_token(definition: Definition, id_: int, content: str, special: bool = True, **flags: Any) -> None:
-    tokens = definition.setdefault("added_tokens", [])
-    if all(token["content"] != content for token in tokens):
-        usual = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": not special}
-        chosen = {name: flags.get(name, value) for name, value in usual.items()}
-        tokens.append({"id": id_, "content": content, "special": special} | chosen)
-
-
-def _vocabulary(definition: Definition) -> dict[str, int]:
-    pieces = definition["model"]["vocab"]
-    ids = pieces if isinstance(pieces, dict) else {piece: id_ for id_, (piece, _) in enumerate(pieces)}
-    return ids | {token["content"]: token["id"] for token in definition.get("added_tokens", ())}
-
-
-def token_text(token: str | Mapping[str, Any] | None) -> str | None:
-    return token["content"] if isinstance(token, Mapping) else token
+    return {"post_processor": processor} if tokens else {}

@@ -11,6 +11,7 @@ import numpy as np
 from laminax.checkpoints.arrays import Arrays
 from laminax.errors import CheckpointError, as_list
 from laminax.fastmath import random
+from laminax.layers import Unembedding
 from laminax.layers.base import loading, tree
 from laminax.models.pretrained.description import CUSTOM, HEADS, Pretrained
 from laminax.models.pretrained.family import Family, NameTable, WeightPaths
@@ -60,7 +61,8 @@ def match_names(names: Iterable[str], family: Family, table: NameTable) -> tuple
 def load(model: Pretrained, arrays: Arrays, head_names: NameTable, source: str, seed: int) -> None:
     """Loads the model. A head or a pooler that the checkpoint lacks is drawn; any other gap is an error."""
     description, family = model.description, model.family
-    matched, skipped = match_names(arrays, family, family.weight_names(description.settings) | head_names)
+    table = family.weight_names(description.settings) | head_names
+    matched, skipped = match_names(arrays := _without_copies(model, arrays, source), family, table)
     found: Arrays = {}
     for name, target in matched.items():
         if arrays[name].dtype.kind in "iub":
@@ -92,6 +94,27 @@ def load(model: Pretrained, arrays: Arrays, head_names: NameTable, source: str, 
 
     loading.load_arrays(model, weights, description.input_signature, source)
     _report(model, source, list(fresh), skipped)
+
+
+def has_tied_output(model: Pretrained) -> bool:
+    return any(isinstance(layer, Unembedding) for layer in tree.layers(model))
+
+
+def _without_copies(model: Pretrained, arrays: Arrays, source: str) -> Arrays:
+    """A tied weight may be stored under either of its names, or under both."""
+    names, arrays = {current_name(model.family, name): name for name in arrays}, dict(arrays)
+    for copy, original in model.family.tied.items():
+        if copy not in names:
+            continue
+        array = arrays.pop(names[copy])
+        if original not in names:
+            arrays[original] = array
+        elif has_tied_output(model) and not np.array_equal(array, arrays[names[original]]):
+            raise CheckpointError(
+                f'In {source}, "{names[copy]}" differs from "{names[original]}", but laminax implements only '
+                "tie_word_embeddings, under which they are one weight."
+            )
+    return arrays
 
 
 def _draw_absent_parts(model: Pretrained, found: Arrays, seed: int) -> dict[str, np.ndarray]:

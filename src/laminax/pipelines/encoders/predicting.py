@@ -81,7 +81,7 @@ def embed(
         raise DataError(f"Vectors are written in NumPy's format, so {name} must end in .npy.")
     table_format(input_path, encoding=encoding)  # A missing file is told before a model is downloaded.
     encoder = _Encoder.open(run_or_model, embeds=True)
-    settings, columns = encoder.model.description.settings, encoder.chosen(text, text_pair)
+    width, columns = encoder.model.description.embedding_width, encoder.chosen(text, text_pair)
     encode, run, n_rows = (
         RowEncoder(encoder.tokenizer, columns),
         EncoderRunner(encoder.model, encoder.tokenizer),
@@ -95,7 +95,7 @@ def embed(
 
         def write_header() -> None:
             # NumPy leaves room in it for the first axis to grow.
-            header = {"descr": "<f4", "fortran_order": False, "shape": (n_rows, settings["d_model"])}
+            header = {"descr": "<f4", "fortran_order": False, "shape": (n_rows, width)}
             file.seek(0)
             np.lib.format.write_array_header_1_0(file, header)
 
@@ -105,7 +105,7 @@ def embed(
             n_rows += len(rows)
         write_header()
     encode.report()
-    return n_rows, settings["d_model"]
+    return n_rows, width
 
 
 @dataclasses.dataclass(frozen=True)

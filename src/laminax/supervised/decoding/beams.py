@@ -4,6 +4,7 @@ Each row has `n_beams` places. A hypothesis that ends keeps its place, and the l
 others fill the rest. So one beam is greedy, and enough beams are an exhaustive search.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,9 @@ from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import Layer
-from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
+from laminax.supervised.decoding import defaults
+from laminax.supervised.decoding.constraints import Constraints, History
+from laminax.supervised.decoding.prompts import Prompts, rounded_up
 from laminax.supervised.decoding.stepper_choice import stepper_for
 from laminax.supervised.decoding.steppers import Constants, Stepper, check_not_nan
 from laminax.supervised.decoding.traits import ModelTraits
@@ -26,11 +29,11 @@ def beam_search(
     model: Layer,
     inputs: Any = None,
     batch_size: int = 1,
-    n_beams: int = 2,
-    start_id: int = 0,
-    eos_id: int | None = 1,
-    max_length: int = 100,
-    length_penalty: float = 1.0,
+    n_beams: int = defaults.N_BEAMS,
+    start_id: int = defaults.START_ID,
+    eos_id: int | Sequence[int] | None = defaults.END_ID,
+    max_length: int = defaults.MAX_LENGTH,
+    length_penalty: float = defaults.LENGTH_PENALTY,
     accelerate: bool = True,
     *,
     n_best: int | None = None,
@@ -47,24 +50,36 @@ def beam_search(
 
     They are ranked by `log_probability / length ** length_penalty`, where the length counts the end token.
     The search stops early, as soon as no unfinished hypothesis could enter the `n_best`. `pad_id` follows a
-    row's end. The other arguments are `autoregressive_sample`'s.
+    row's end. The other arguments are `autoregressive_sample`'s, and a model's `Generation` counts as it does
+    there. Its penalties apply to the log-probabilities, and show in those that are returned.
     """
+    own = (traits := ModelTraits.of(model)).rules("beams")
+    prompts = Prompts.checked(traits, inputs, batch_size, start_id)
+    n_beams, max_length = defaults.chosen(n_beams, own.num_beams), prompts.n_new(max_length)
+    length_penalty = defaults.chosen(length_penalty, own.length_penalty)
     n_best = n_beams if n_best is None else n_best
     require_counts("beam_search", n_beams=n_beams, n_best=n_best, max_length=max_length)
     if n_best > n_beams:
         raise ConfigError(f"n_best can be at most n_beams, got {n_best} and {n_beams}.")
     require_numbers("beam_search", length_penalty=length_penalty)
-    rules = _Rules(end_id(eos_id), np.int32(max_length), np.float32(length_penalty), np.int32(n_best))
-    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
     prompts.require_room(max_length)
 
     stepper, prompts = stepper_for(model, prompts), prompts.repeated(n_beams)
+    constraints = Constraints.of(own, prompts, defaults.chosen(eos_id, traits.end_ids))
+    rules = _Rules(constraints, np.int32(max_length), np.float32(length_penalty), np.int32(n_best))
     constants = Constants.of(model, prompts)
     capacity = rounded_up(prompts.longest + max_length, prompts.traits.n_positions)
     memory, last = stepper.start(constants, prompts, capacity)
     search = stepper.compiled(_search, static_argnames="capacity")
     beams, saw_nan = jax.device_get(
-        search(constants, memory, last.reshape(-1, n_beams), rules, capacity=capacity)
+        search(
+            constants,
+            memory,
+            History.of(prompts, capacity),
+            last.reshape(-1, n_beams),
+            rules,
+            capacity=capacity,
+        )
     )
     check_not_nan(saw_nan)
 
@@ -78,7 +93,7 @@ def beam_search(
 
 
 class _Rules(NamedTuple):
-    end_id: Any
+    constraints: Constraints
     max_length: Any
     length_penalty: Any
     n_best: Any
@@ -103,10 +118,10 @@ class _Beams(NamedTuple):
         n_safe = (self.has_ended & (scores > best_hope[:, None])).sum(axis=1)
         return ((n_safe >= rules.n_best) | (best_hope == -jnp.inf)).all()
 
-    def grown(self, logits: jax.Array, step: jax.Array, end_id: jax.Array) -> tuple["_Beams", jax.Array]:
+    def grown(self, next_log_probs: jax.Array, step: jax.Array, rules: _Rules) -> tuple["_Beams", jax.Array]:
         """The beams one token on, and the place that each came from."""
-        n_rows, n_beams, vocab_size = logits.shape
-        totals = self.log_probs[..., None] + jax.nn.log_softmax(logits)
+        n_rows, n_beams, vocab_size = next_log_probs.shape
+        totals = self.log_probs[..., None] + next_log_probs
         keeps_place = jnp.where(jnp.arange(vocab_size) == 0, jnp.inf, -jnp.inf)
         claims = jnp.where(self.has_ended[..., None], keeps_place, totals)
         log_probs, chosen = jax.lax.top_k(claims.reshape(n_rows, -1), n_beams)
@@ -118,20 +133,27 @@ class _Beams(NamedTuple):
             tokens=jax.lax.dynamic_update_index_in_dim(old.tokens, tokens, step, axis=2),
             log_probs=jnp.where(stays, old.log_probs, log_probs),
             lengths=jnp.where(stays, old.lengths, step + 1),
-            has_ended=stays | ((tokens == end_id) & jnp.isfinite(log_probs)),
+            has_ended=stays | (rules.constraints.is_end(tokens) & jnp.isfinite(log_probs)),
         ), origins
 
 
 class _Search(NamedTuple):
     beams: _Beams
     memory: Tree
+    history: History
     last: jax.Array
     step: jax.Array
     saw_nan: jax.Array
 
 
 def _search(
-    stepper: Stepper, constants: Constants, memory: Tree, last: jax.Array, rules: _Rules, capacity: int
+    stepper: Stepper,
+    constants: Constants,
+    memory: Tree,
+    history: History,
+    last: jax.Array,
+    rules: _Rules,
+    capacity: int,
 ) -> tuple[_Beams, jax.Array]:
     n_rows, n_beams = shape = last.shape
 
@@ -140,15 +162,21 @@ def _search(
 
     def grow(now: _Search) -> _Search:
         logits, memory = stepper.step(constants, now.memory, now.last.ravel())
-        beams, origins = now.beams.grown(logits.reshape(*shape, -1), now.step, rules.end_id)
-        memory = stepper.reorder(memory, (origins + n_beams * jnp.arange(n_rows)[:, None]).ravel())
-        return _Search(beams, memory, beams.tokens[..., now.step], now.step + 1, jnp.isnan(logits).any())
+        next_log_probs = rules.constraints.apply(jax.nn.log_softmax(logits), now.history, now.step)
+        beams, origins = now.beams.grown(next_log_probs.reshape(*shape, -1), now.step, rules)
+        origins, drawn = (
+            (origins + n_beams * jnp.arange(n_rows)[:, None]).ravel(),
+            beams.tokens[..., now.step],
+        )
+        history = now.history._replace(tokens=now.history.tokens[origins]).appended(drawn.ravel())
+        memory = stepper.reorder(memory, origins)
+        return _Search(beams, memory, history, drawn, now.step + 1, jnp.isnan(logits).any())
 
     # A row's beams all start alike, so only the first of them counts.
     log_probs = jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0)
     tokens = jnp.zeros((*shape, capacity), jnp.int32)
     beams = _Beams(tokens, log_probs, jnp.ones(shape, jnp.int32), jnp.zeros(shape, bool))
     end = jax.lax.while_loop(
-        should_continue, grow, _Search(beams, memory, last, jnp.int32(0), jnp.bool(False))
+        should_continue, grow, _Search(beams, memory, history, last, jnp.int32(0), jnp.bool(False))
     )
     return end.beams, end.saw_nan

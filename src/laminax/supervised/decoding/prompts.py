@@ -1,13 +1,13 @@
 """Checking the caller's ids on the host, and padding them to one of a few sizes."""
 
 import dataclasses
-import numbers
 from typing import Any, Self
 
 import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.errors import ConfigError, DataError
+from laminax.supervised.decoding.defaults import chosen, is_default
 from laminax.supervised.decoding.traits import ModelTraits
 
 _SMALLEST_SIZE = 16
@@ -16,13 +16,6 @@ _SMALLEST_SIZE = 16
 def rounded_up(length: int, limit: int) -> int:
     """The next power of two, within `limit`. Each size is compiled once, so there should be few."""
     return min(max(_SMALLEST_SIZE, 1 << (int(length) - 1).bit_length()), limit)
-
-
-def end_id(eos_id: int | None) -> np.int32:
-    """The id that ends a row; one that no token has, if there is none."""
-    if eos_id is not None and not isinstance(eos_id, numbers.Integral):
-        raise ConfigError(f"eos_id must be a token id, or None for no end; got {eos_id!r}.")
-    return np.int32(-1 if eos_id is None else eos_id)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +30,8 @@ class Prompts:
     @classmethod
     def checked(cls, traits: ModelTraits, inputs: Any, batch_size: int, start_id: int) -> Self:
         require_counts("Decoding", batch_size=batch_size)
+        if traits.generation and not traits.shifts:
+            start_id = chosen(start_id, traits.generation.start_id)
         require_counts("Decoding", start_id=start_id, least=0)
         _require_ids(np.array([start_id]), traits.target_vocab_size, "start_id")
         if inputs is None and traits.has_source:
@@ -55,6 +50,20 @@ class Prompts:
     @property
     def longest(self) -> int:
         return max(map(len, self.rows))
+
+    def n_new(self, max_length: Any) -> Any:
+        """The most new tokens: `max_length` if the caller gave it, or else as the model declares."""
+        rules = self.traits.generation
+        limit = rules and (rules.max_new_tokens or rules.max_length)
+        if not (rules and limit and (max_length is None or is_default(max_length))):
+            return max_length
+        if not rules.max_new_tokens and limit <= self.longest:
+            raise ConfigError(
+                f"The model's generation settings have a max_length of {limit}, which counts the prompt's "
+                f"{self.longest} tokens. Say how many new tokens you want."
+            )
+        room = max(self.traits.n_positions - self.longest, 1)
+        return min(rules.max_new_tokens or limit - self.longest, room)
 
     def require_room(self, n_new: int) -> None:
         if self.longest + n_new > self.traits.n_positions:

@@ -1,7 +1,7 @@
 """Sampling sequences a token at a time, in one compiled loop."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,8 +10,10 @@ import numpy as np
 
 from laminax.arguments import require_counts
 from laminax.config import configurable
-from laminax.layers import Layer
-from laminax.supervised.decoding.prompts import Prompts, end_id, rounded_up
+from laminax.layers import Generation, Layer
+from laminax.supervised.decoding import defaults
+from laminax.supervised.decoding.constraints import Constraints, History
+from laminax.supervised.decoding.prompts import Prompts, rounded_up
 from laminax.supervised.decoding.sampler import Sampler
 from laminax.supervised.decoding.stepper_choice import stepper_for
 from laminax.supervised.decoding.steppers import Constants, FullPasses, Stepper, check_not_nan
@@ -26,10 +28,10 @@ def autoregressive_sample(
     model: Layer,
     inputs: Any = None,
     batch_size: int = 1,
-    temperature: float = 1.0,
-    start_id: int = 0,
-    eos_id: int | None = 1,
-    max_length: int = 100,
+    temperature: float = defaults.TEMPERATURE,
+    start_id: int = defaults.START_ID,
+    eos_id: int | Sequence[int] | None = defaults.END_ID,
+    max_length: int = defaults.MAX_LENGTH,
     accelerate: bool = True,
     eval_mode: bool = False,
     eval_min_length: int = 1,
@@ -51,17 +53,20 @@ def autoregressive_sample(
     `temperature` of 0 is greedy. A row that has ended is filled with `pad_id`, or else goes on being sampled.
     `eval_mode` runs a full pass for each token, over at least `eval_min_length` positions. `accelerate` is
     accepted from programs written for Trax; decoding is always compiled.
+
+    A model that declares a `Generation`, as a pretrained one does, decides each setting that you leave out.
     """
-    sampler = Sampler.checked(temperature, top_k, top_p, seed)
-    require_counts("Decoding", max_length=max_length, least=0)
-    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
+    sampler, rules = _sampler_and_rules(traits := ModelTraits.of(model), temperature, top_k, top_p, seed)
+    prompts = Prompts.checked(traits, inputs, batch_size, start_id)
+    require_counts("Decoding", max_length=(max_length := prompts.n_new(max_length)), least=0)
     prompts.require_room(max_length)
-    job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(eos_id), eval_min_length)
+    constraints = Constraints.of(rules, prompts, defaults.chosen(eos_id, traits.end_ids))
+    job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, constraints, True, eval_min_length)
     tokens = np.hstack(
         [np.zeros((len(prompts.rows), 0), np.int32), *job.chunks(prompts, max_length, UNLIMITED)]
     )
     if pad_id is not None:
-        is_end = tokens == job.end_id
+        is_end = constraints.is_end(tokens)
         tokens[is_end.cumsum(axis=1) > is_end] = pad_id
     return tokens
 
@@ -71,8 +76,8 @@ def autoregressive_sample_stream(
     model: Layer,
     inputs: Any = None,
     batch_size: int = 1,
-    temperature: float = 1.0,
-    start_id: int = 0,
+    temperature: float = defaults.TEMPERATURE,
+    start_id: int = defaults.START_ID,
     accelerate: bool = True,
     eval_mode: bool = False,
     eval_min_length: int = 1,
@@ -88,21 +93,37 @@ def autoregressive_sample_stream(
     It ends only after `max_length` steps, and raises if it is asked to pass the model's last position. With
     a `window` it can go on for ever: whenever that many positions are full, it drops the oldest quarter.
     """
-    sampler = Sampler.checked(temperature, top_k, top_p, seed)
-    prompts = Prompts.checked(ModelTraits.of(model), inputs, batch_size, start_id)
-    if max_length is not None:
+    sampler, rules = _sampler_and_rules(traits := ModelTraits.of(model), temperature, top_k, top_p, seed)
+    prompts = Prompts.checked(traits, inputs, batch_size, start_id)
+    if (max_length := prompts.n_new(max_length)) is not None:
         require_counts("Decoding", max_length=max_length, least=0)
     if window is None:
         prompts.require_room(1 if max_length is None else max_length)
     else:
         require_counts("Decoding", window=window, least=2)
         window = min(window, prompts.traits.n_positions)
-    job = _Job(model, stepper_for(model, prompts, eval_mode), sampler, end_id(None), eval_min_length, window)
+    stepper, constraints = (
+        stepper_for(model, prompts, eval_mode),
+        Constraints.of(rules, prompts, traits.end_ids),
+    )
+    job = _Job(model, stepper, sampler, constraints, False, eval_min_length, window)
     return (chunk[:, 0] for chunk in job.chunks(prompts, UNLIMITED if max_length is None else max_length, 1))
+
+
+def _sampler_and_rules(
+    traits: ModelTraits, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+) -> tuple[Sampler, Generation]:
+    own = traits.generation or Generation()
+    samples = own.do_sample or top_k is not None or top_p is not None
+    temperature = defaults.chosen(temperature, own.temperature if samples else 0)
+    top_k, top_p = own.top_k if top_k is None else top_k, own.top_p if top_p is None else top_p
+    sampler = Sampler.checked(temperature, top_k, top_p, seed)
+    return sampler, traits.rules("sampling" if temperature else "greedy")
 
 
 class _Progress(NamedTuple):
     memory: Tree
+    history: History
     last: Any  # [batch]: drawn, and not yet fed.
     has_ended: Any  # [batch]
     n_drawn: Any
@@ -114,7 +135,8 @@ class _Job:
     model: Layer
     stepper: Stepper
     sampler: Sampler
-    end_id: np.int32
+    constraints: Constraints
+    stops_at_end: bool
     min_capacity: int
     window: int | None = None
 
@@ -125,6 +147,7 @@ class _Job:
             0,
             np.zeros(len(prompts.rows), bool),
         )
+        constraints = jax.device_put(self.constraints)
         advance = self.stepper.compiled(_advance, static_argnames="capacity", donate_argnames="progress")
         while n_drawn < n_tokens and not has_ended.all():
             if self.window and prompts.longest >= self.window:
@@ -133,11 +156,12 @@ class _Job:
             capacity = self._capacity(prompts, n_tokens - n_drawn)
             full_at = min(n_tokens, n_drawn + capacity - prompts.longest)
             memory, last = self.stepper.start(constants, prompts, capacity)
-            progress, drawn = _Progress(memory, last, has_ended, np.int32(n_drawn), np.False_), []
+            history = History.of(prompts, capacity)
+            progress, drawn = _Progress(memory, history, last, has_ended, np.int32(n_drawn), np.False_), []
             while n_drawn < full_at and not has_ended.all():
                 stop = np.int32(min(full_at, n_drawn + chunk_size))
                 progress, tokens = advance(
-                    constants, progress, self.sampler, self.end_id, stop, capacity=capacity
+                    constants, progress, self.sampler, constraints, self.stops_at_end, stop, capacity=capacity
                 )
                 check_not_nan(progress.saw_nan)
                 n_new, has_ended = int(progress.n_drawn) - n_drawn, np.array(progress.has_ended)
@@ -158,7 +182,8 @@ def _advance(
     constants: Constants,
     progress: _Progress,
     sampler: Sampler,
-    end_id: jax.Array,
+    constraints: Constraints,
+    stops_at_end: jax.Array,
     stop: jax.Array,
     capacity: int,
 ) -> tuple[_Progress, jax.Array]:
@@ -171,10 +196,10 @@ def _advance(
     def draw(carry: tuple[_Progress, jax.Array]) -> tuple[_Progress, jax.Array]:
         now, tokens = carry
         logits, memory = stepper.step(constants, now.memory, now.last)
-        drawn = sampler.draw(logits, now.n_drawn)
-        after = _Progress(
-            memory, drawn, now.has_ended | (drawn == end_id), now.n_drawn + 1, jnp.isnan(logits).any()
-        )
+        drawn = sampler.draw(constraints.apply(logits, now.history, now.n_drawn), now.n_drawn)
+        has_ended = now.has_ended | (constraints.is_end(drawn) & stops_at_end)
+        history = now.history.appended(drawn)
+        after = _Progress(memory, history, drawn, has_ended, now.n_drawn + 1, jnp.isnan(logits).any())
         return after, jax.lax.dynamic_update_index_in_dim(
             tokens, drawn, now.n_drawn - progress.n_drawn, axis=1
         )

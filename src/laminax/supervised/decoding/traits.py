@@ -5,7 +5,7 @@ import sys
 from typing import Self
 
 from laminax.errors import ConfigError
-from laminax.layers import Layer
+from laminax.layers import Generation, Layer
 from laminax.layers.base import tree
 from laminax.layers.base.node import traits_of
 
@@ -24,6 +24,7 @@ class ModelTraits:
     ignores_source_padding: bool
     needs_full_passes: bool
     needs_check: bool  # A layer may mix positions with no cache, or keep one as it reads the source.
+    generation: Generation | None  # Its own rules, if it declares any.
 
     @classmethod
     def of(cls, model: Layer) -> Self:
@@ -54,7 +55,20 @@ class ModelTraits:
             ignores_source_padding=not may_mix and any(it.pad_id == 0 for it in traits.values()),
             needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in traits),
             needs_check=may_look_ahead or shifts_oddly or (model.n_in == 2 and not encoder),
+            generation=next(filter(None, (traits[layer].generation for layer in decoder)), None),
         )
+
+    @property
+    def end_ids(self) -> tuple[int, ...] | None:
+        """None if the model does not say where its sequences end."""
+        return self.generation.end_ids if self.generation else None
+
+    def rules(self, way: str) -> Generation:
+        """The model's rules, if they can be obeyed in this way of decoding."""
+        rules = self.generation or Generation()
+        if way in rules.refusals:
+            raise ConfigError(rules.refusals[way])
+        return rules
 
 
 def _n_positions(layers: list[Layer]) -> int:

@@ -1,15 +1,17 @@
 """BERT: a post-norm Transformer encoder (Devlin et al. 2019)."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+import logging
+from collections.abc import Callable
 
 from laminax import layers as tl
 from laminax.arguments import PathLike
 from laminax.config import configurable
+from laminax.data.tokenizer import CONFIG_KEY
 from laminax.errors import ConfigError
 from laminax.layers import Layer, Serial
 from laminax.layers.base import tree
+from laminax.models.pretrained.allow_lists import AllowList, names
 from laminax.models.pretrained.description import HeadLayer
 from laminax.models.pretrained.family import (
     ACTIVATIONS,
@@ -25,15 +27,14 @@ from laminax.models.pretrained.family import (
 from laminax.models.pretrained.heads import SMALL_NORMAL, BERTMLMHead
 from laminax.models.pretrained.importing import from_arguments
 from laminax.models.pretrained.packing import EncoderMask, EncoderPositions, Unpack
-from laminax.models.pretrained.sources import Source, unsupported
+from laminax.models.pretrained.sources import Source
 from laminax.models.pretrained.tokenizer import BERTTokenizer
 from laminax.models.pretrained.tokenizer_files import (
     Config,
     Definition,
     TokenizerFormat,
-    add_token,
     read_lines,
-    token_text,
+    special_token,
 )
 
 
@@ -134,80 +135,82 @@ _NORMALIZER = {
     "strip_accents": "strip_accents",
     "tokenize_chinese_chars": "handle_chinese_chars",
 }
-_FIXED = {
-    "do_basic_tokenize": True,
-    "never_split": [],
-    "truncation_side": "right",
-    "split_special_tokens": False,
-}
+_DEFAULTS = {role: spellings[0] for role, spellings in _SPECIAL.items()}
+_INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
 
 
 class WordPieceFormat(TokenizerFormat):
     tokenizer_class = BERTTokenizer
-    vocabulary_files, vocabulary_classes = ("vocab.txt",), ("BertTokenizer", "BertTokenizerFast")
+    own_classes = {  # noqa: RUF012
+        "BertTokenizer": _DEFAULTS,
+        "ElectraTokenizer": _DEFAULTS,
+        "DistilBertTokenizer": _DEFAULTS | {"model_input_names": ["input_ids", "attention_mask"]},
+    }
+    vocabulary_files = ("vocab.txt",)
+    allowed = AllowList(obeyed=_NORMALIZER, fixed={"do_basic_tokenize": True, "never_split": None})
 
-    def from_vocabulary(self, source: Source, config: Config) -> Definition:
-        pieces = read_lines(source, "vocab.txt")
-        vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
-        special = {role: token_text(config.get(role)) or spellings[0] for role, spellings in _SPECIAL.items()}
-        # Google's checkpoints do not record their casing, but only a cased vocabulary has capitalised words.
-        is_cased = any(piece.isascii() and piece.isalpha() and not piece.islower() for piece in pieces)
-        definition = {
-            "version": "1.0",
-            "added_tokens": [],
+    def from_vocabulary(self, source: Source) -> Definition:
+        vocabulary = {piece: id_ for id_, piece in enumerate(read_lines(source, "vocab.txt"))}
+        return {"model": {"type": "WordPiece", "vocab": vocabulary}}
+
+    def parts(self, definition: Definition, source: Source, config: Config) -> Definition:
+        model = definition["model"]
+        if "merges" in model or not isinstance(model["vocab"], dict):
+            return {}  # `transformers` cannot read this as WordPiece, so only the file says what it is.
+        unknown, start, end = (
+            special_token(definition, source, config, f"{it}_token") for it in ("unk", "cls", "sep")
+        )
+        lowercase = (
+            config["do_lower_case"] if "do_lower_case" in config else not _is_cased(definition, source)
+        )
+        return {
             "normalizer": {
                 "type": "BertNormalizer",
                 "clean_text": True,
-                "handle_chinese_chars": True,
-                "strip_accents": None,
-                "lowercase": not is_cased,
+                "handle_chinese_chars": config.get("tokenize_chinese_chars", True),
+                "strip_accents": config.get("strip_accents"),
+                "lowercase": lowercase,
             },
             "pre_tokenizer": {"type": "BertPreTokenizer"},
             "model": {
                 "type": "WordPiece",
-                "unk_token": special["unk_token"],
+                "unk_token": unknown[0],
                 "continuing_subword_prefix": "##",
                 "max_input_chars_per_word": 100,
-                "vocab": vocabulary,
+                "vocab": model["vocab"],
             },
-            "post_processor": {"type": "BertProcessing"}
-            | {
-                role: [special[f"{role}_token"], vocabulary[special[f"{role}_token"]]]
-                for role in ("sep", "cls")
-            },
+            "post_processor": {"type": "BertProcessing", "sep": end, "cls": start},
             "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
         }
-        for piece in special.values():
-            if piece in vocabulary:
-                add_token(definition, vocabulary[piece], piece)
-        return definition
 
-    def configure(self, definition: Definition, source: Source, config: Config) -> None:
-        for name, value in _FIXED.items():
-            if config.get(name) not in (value, None):
-                raise unsupported(source.name, name, config[name], [value])
-        lowers_first = source.read_json("sentence_bert_config.json").get("do_lower_case")
-        normalizer = definition.get("normalizer") or {}
-        if normalizer.get("type") == "BertNormalizer":
-            normalizer |= {ours: config[theirs] for theirs, ours in _NORMALIZER.items() if theirs in config}
-            if lowers_first and not normalizer["lowercase"]:
-                normalizer |= {"lowercase": True, "strip_accents": bool(normalizer["strip_accents"])}
-        elif lowers_first:
-            raise unsupported(source.name, "do_lower_case in sentence_bert_config.json", True, [False])
+    def padding_token(self, vocabulary: Config) -> str | None:
+        return next((piece for piece in _SPECIAL["pad_token"] if piece in vocabulary), None)
 
-    def padding_token(self, vocabulary: Mapping[str, int], config: Config, settings: Config) -> str | None:
-        spellings = (token_text(config.get("pad_token")), *_SPECIAL["pad_token"])
-        return next((piece for piece in spellings if piece in vocabulary), None)
-
-    def exported_config(self, definition: Definition) -> dict[str, Any]:
-        added = {token["content"] for token in definition["added_tokens"]}
-        config: dict[str, Any] = {
-            role: piece for role, spellings in _SPECIAL.items() for piece in spellings[::-1] if piece in added
-        }
+    def exported_config(self, definition: Definition) -> Config:
+        config = {"pad_token": definition["padding"]["pad_token"], "model_input_names": _INPUTS}
         if (normalizer := definition.get("normalizer") or {}).get("type") == "BertNormalizer":
             config |= {theirs: normalizer[ours] for theirs, ours in _NORMALIZER.items()}
-        inputs = ["input_ids", "token_type_ids", "attention_mask"]
-        return config | {"pad_token": definition["padding"]["pad_token"], "model_input_names": inputs}
+        if CONFIG_KEY in definition["model"]:
+            return config
+        # The tokenizer of an older run kept no names of its special tokens.
+        added = {token["content"] for token in definition["added_tokens"]}
+        return {
+            role: it for role, spellings in _SPECIAL.items() for it in spellings[::-1] if it in added
+        } | config
+
+
+def _is_cased(definition: Definition, source: Source) -> bool:
+    """Google's checkpoints do not record their casing, but only a cased vocabulary has capitalised words."""
+    capitalised = (it.isascii() and it.isalpha() and not it.islower() for it in definition["model"]["vocab"])
+    lowercase = (definition.get("normalizer") or {}).get("lowercase")
+    is_cased = any(capitalised) if lowercase is None else not lowercase
+    if is_cased and not source.tensorflow_checkpoint:
+        logging.getLogger("laminax").warning(
+            "%s has a cased vocabulary and does not set do_lower_case, so texts keep their case. transformers "
+            "would lower it; set do_lower_case in tokenizer_config.json to decide.",
+            source.name,
+        )
+    return is_cased
 
 
 def _weight_names(settings: Config) -> NameTable:
@@ -263,9 +266,12 @@ FAMILY = Family(
     fixed={
         "position_embedding_type": "absolute",
         "is_decoder": False,
-        "add_cross_attention": False,
+        "is_causal": False,  # `transformers` obeys it only in some kernels, and only if no row is padded.
         "directionality": "bidi",
     },
+    harmless=names(
+        "pooler_type pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head"
+    ),
     tasks={
         "encoder": "BertModel",
         "embedding": "BertModel",
@@ -302,7 +308,10 @@ FAMILY = Family(
         r"/(adam_[mv]|Adam(_1)?|AdamWeightDecayOptimizer(_1)?|lamb_[mv])$": "optimizer slots",
         r"^(global_step|beta[12]_power)$": "training progress",
         r"\.(position_ids|token_type_ids)$": "constants",
-        r"^cls\.predictions\.decoder\.": "copies of tied weights",
+    },
+    tied={
+        "cls.predictions.decoder.weight": "embeddings.word_embeddings.weight",
+        "cls.predictions.decoder.bias": "cls.predictions.bias",
     },
 )
 register_family(FAMILY)

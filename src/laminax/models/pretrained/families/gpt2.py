@@ -3,10 +3,15 @@
 import functools
 from collections.abc import Callable
 
+import jax.numpy as jnp
+
 from laminax import layers as tl
 from laminax.arguments import PathLike
 from laminax.config import configurable
+from laminax.data.tokenizer import CONFIG_KEY
 from laminax.layers import Layer, Serial
+from laminax.layers.base.generation import WAYS_TO_DECODE
+from laminax.models.pretrained.allow_lists import names
 from laminax.models.pretrained.family import (
     ACTIVATIONS,
     Family,
@@ -19,12 +24,13 @@ from laminax.models.pretrained.family import (
 )
 from laminax.models.pretrained.heads import SMALL_NORMAL
 from laminax.models.pretrained.importing import from_arguments
-from laminax.models.pretrained.sources import Source
+from laminax.models.pretrained.sources import Source, unsupported
 from laminax.models.pretrained.tokenizer_files import (
     Config,
     Definition,
     TokenizerFormat,
     read_lines,
+    start_and_end,
 )
 from laminax.shapes import ShapeDtype
 
@@ -52,6 +58,7 @@ def GPT2(
     epsilon: float = 1e-5,
     eos_id: int = 50256,
     shift: bool = False,
+    is_causal: bool = True,
     init_checkpoint: PathLike | None = None,
     mode: str = "train",
 ) -> Serial:
@@ -62,7 +69,8 @@ def GPT2(
     ShapeDtype((2, 9, 100), float32)
 
     With `shift` it puts `eos_id` in front of its input, and so predicts each token from those before it, as
-    `TransformerLM` does and as the batches of `text_inputs` need. `d_ff` is `4 * d_model` by default.
+    `TransformerLM` does and as the batches of `text_inputs` need. `d_ff` is `4 * d_model` by default. With
+    `is_causal` false, each position also sees those after it, and the model cannot generate.
 
     `init_checkpoint` is anything that `from_pretrained` takes. The checkpoint then decides every setting
     that is left at its default.
@@ -70,21 +78,29 @@ def GPT2(
     if init_checkpoint is not None:
         return from_arguments(GPT2, FAMILY, dict(locals()))
 
-    def residual(layer: Layer) -> Layer:
-        norm = tl.LayerNorm(epsilon=epsilon, name=f"{layer.name}_norm")
+    def residual(layer: Layer, name: str) -> Layer:
+        norm = tl.LayerNorm(epsilon=epsilon, name=f"{name}_norm")
         return tl.Residual(norm, layer, tl.Dropout(dropout, mode=mode))
 
-    def block(name: str) -> Layer:
-        attention = tl.CausalAttention(
-            d_model, n_heads, attention_dropout, max_len, mode=mode, name="attention"
+    def attention() -> Layer:
+        if is_causal:
+            return tl.CausalAttention(
+                d_model, n_heads, attention_dropout, max_len, mode=mode, name="attention"
+            )
+        return Serial(
+            tl.Fn("FullMask", lambda x: (x, jnp.ones((1, 1, 1, x.shape[1]), bool)), n_out=2),  # vectors, mask
+            tl.Attention(d_model, n_heads, attention_dropout, mode, name="attention"),
+            tl.Select([0], n_in=2),
         )
+
+    def block(name: str) -> Layer:
         feed_forward = tl.FeedForward(
             d_model, d_ff or 4 * d_model, activation=ff_activation, name="feed_forward"
         )
-        return Serial(residual(attention), residual(feed_forward), name=name)
+        return Serial(residual(attention(), "attention"), residual(feed_forward, "feed_forward"), name=name)
 
     embedding = tl.Embedding(vocab_size, d_model, kernel_initializer=SMALL_NORMAL, name="embedding")
-    return Serial(
+    model = Serial(
         tl.ShiftRight(1, mode, start_id=eos_id) if shift else None,
         embedding,
         RandomPositions(max_len, mode=mode, name="positions"),
@@ -93,34 +109,46 @@ def GPT2(
         tl.LayerNorm(epsilon=epsilon, name="norm"),
         tl.Unembedding(embedding, name="logits"),
     )
+    if not is_causal:
+        why = "This GPT-2 has is_causal set to false, so it does not predict the next token, and cannot generate."
+        model.traits = tl.Traits(
+            "none", generation=tl.Generation(refusals=dict.fromkeys(WAYS_TO_DECODE, why))
+        )
+    elif eos_id < vocab_size:
+        model.traits = tl.Traits("none", generation=tl.Generation(start_id=eos_id, end_ids=(eos_id,)))
+    return model
 
 
 class BytePairFormat(TokenizerFormat):
-    vocabulary_files, vocabulary_classes = (
-        ("vocab.json", "merges.txt"),
-        ("GPT2Tokenizer", "GPT2TokenizerFast"),
-    )
+    own_classes = {"GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")}  # noqa: RUF012
+    vocabulary_files = ("vocab.json", "merges.txt")
 
-    def from_vocabulary(self, source: Source, config: Config) -> Definition:
-        vocabulary, merges = source.read_json("vocab.json"), read_lines(source, "merges.txt")
+    def from_vocabulary(self, source: Source) -> Definition:
+        lines = read_lines(source, "merges.txt")
+        merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
+        return {"model": {"type": "BPE", "vocab": source.read_json("vocab.json"), "merges": merges}}
+
+    def parts(self, definition: Definition, source: Source, config: Config) -> Definition:
+        if "merges" not in (model := definition["model"]):
+            raise unsupported(source.name, "the model in tokenizer.json", model.get("type"), ["BPE"])
         byte_level = {
             "type": "ByteLevel",
             "trim_offsets": False,
             "use_regex": True,
             "add_prefix_space": False,
         }
-        pairs = [line.split(" ") for line in merges if line and not line.startswith("#version")]
         return {
-            "version": "1.0",
-            "added_tokens": [],
-            "pre_tokenizer": byte_level,
-            "model": {"type": "BPE", "vocab": vocabulary, "merges": pairs},
+            "normalizer": None,
+            "pre_tokenizer": byte_level | {"add_prefix_space": bool(config.get("add_prefix_space"))},
+            "model": {"type": "BPE", "vocab": model["vocab"], "merges": model["merges"]},
             "decoder": byte_level,
-        }
+        } | start_and_end(definition, source, config)
 
-    def configure(self, definition: Definition, source: Source, config: Config) -> None:
-        if "add_prefix_space" in config and definition["pre_tokenizer"]["type"] == "ByteLevel":
-            definition["pre_tokenizer"]["add_prefix_space"] = config["add_prefix_space"]
+    def exported_config(self, definition: Definition) -> Config:
+        # For the tokenizer of an older run, which kept no names of its special tokens.
+        if CONFIG_KEY in definition["model"]:
+            return {}
+        return dict.fromkeys(("bos_token", "eos_token"), definition["padding"]["pad_token"])
 
 
 def _weight_names(settings: Config) -> NameTable:
@@ -149,29 +177,35 @@ FAMILY = Family(
     tokenizer=BytePairFormat(),
     settings={
         "vocab_size": Setting("vocab_size", 50257),
-        "d_model": Setting("n_embd", 768),
+        "d_model": Setting("n_embd", 768, alias="hidden_size"),
         "d_ff": Setting("n_inner", None),
-        "n_layers": Setting("n_layer", 12),
-        "n_heads": Setting("n_head", 12),
-        "max_len": Setting("n_positions", 1024),
+        "n_layers": Setting("n_layer", 12, alias="num_hidden_layers"),
+        "n_heads": Setting("n_head", 12, alias="num_attention_heads"),
+        "max_len": Setting("n_positions", 1024, alias="max_position_embeddings"),
         "dropout": Setting("resid_pdrop", 0.1),
         "attention_dropout": Setting("attn_pdrop", 0.1),
         "embedding_dropout": Setting("embd_pdrop", 0.1),
         "ff_activation": Setting("activation_function", "gelu_new", ACTIVATIONS),
         "epsilon": Setting("layer_norm_epsilon", 1e-5),
         "eos_id": Setting("eos_token_id", 50256),
+        "is_causal": Setting("is_causal", True),
     },
     fixed={
         "scale_attn_weights": True,
         "scale_attn_by_inverse_layer_idx": False,
-        "add_cross_attention": False,
         "tie_word_embeddings": True,
     },
+    # The summary is that of a multiple-choice head, which is not loaded.
+    harmless=names("""
+        n_ctx n_special predict_special_tokens is_decoder reorder_and_upcast_attn summary_type summary_use_proj
+        summary_activation summary_proj_to_labels summary_first_dropout
+    """),
     tasks={"language_model": "GPT2LMHeadModel"},
     bare_architecture="GPT2Model",
     prefix="transformer.",
     weight_names=_weight_names,
     extra_config=lambda settings: {"bos_token_id": settings["eos_id"]},
-    skipped={r"\.attn\.(masked_)?bias$": "constants", r"^lm_head\.weight$": "copies of tied weights"},
+    skipped={r"\.attn\.(masked_)?bias$": "constants"},
+    tied={"lm_head.weight": "wte.weight"},
 )
 register_family(FAMILY)
