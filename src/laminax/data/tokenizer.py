@@ -19,8 +19,8 @@ FILE_NAME = "tokenizer.json"
 # Ids 0 and 1 of a learnt vocabulary. As the library's special tokens they would swallow their own spelling
 # in a text, so they are plain pieces that no text reaches, and `decode` hides them.
 RESERVED = ["<pad>", "</s>"]
-# Under this key, a definition's model may hold settings of `tokenizer_config.json` that have no field of their
-# own. The library refuses an unknown key at the top level, and passes over one there.
+# Under this key, a definition's model may hold settings of `tokenizer_config.json` that have no field of
+# their own. The library refuses an unknown key at the top level, but passes over one there.
 CONFIG_KEY = "tokenizer_config"
 _MAX_UNUSED_IDS = 1 << 20
 

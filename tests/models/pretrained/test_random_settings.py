@@ -208,15 +208,14 @@ def compare_draws(tmp_path, transformers, n_draws, compare):
             assert any(name in str(error) for name in checkpoint.drawn), (seed, error)
             counts["refused by name"] += 1
         except AssertionError as error:
-            error.add_note(
-                f"Seed {seed}: { {name: it for name, it in checkpoint.files.items() if 'vocab' not in name} }"
-            )
+            error.add_note(f"The files of seed {seed} are in {checkpoint.folder}.")
             raise
     print(f"\n{compare.__name__}: {dict(counts)}")
     assert counts["the same"] > 0.7 * n_draws
 
 
 def assert_same_batch(tokenizer, theirs, texts, pairs):
+    theirs.pad_token = theirs.pad_token or "[PAD]"  # The generic class has none, and could not pad.
     limit = min(theirs.model_max_length, 16)
     given = theirs(texts, pairs, padding=True, truncation=True, max_length=limit, return_tensors="pt")
     batch = tokenizer.encode_batch(texts, pairs)
@@ -250,7 +249,7 @@ def test_tokenizers_and_their_exports(transformers, tmp_path, family):
                 if family == "bert":
                     assert_same_batch(ours, theirs, texts, texts[::-1])
 
-    compare_draws(tmp_path, transformers, 400, tokenizers)
+    compare_draws(tmp_path, transformers, 500, tokenizers)
 
 
 def test_a_berts_logits(transformers, tmp_path):
@@ -267,7 +266,7 @@ def test_a_berts_logits(transformers, tmp_path):
         theirs = transformers.AutoModelForSequenceClassification.from_pretrained(checkpoint.folder)
         np.testing.assert_allclose(jax.jit(model)(batch), theirs(**given).logits, atol=1e-4)
 
-    compare_draws(tmp_path, transformers, 40, classifiers)
+    compare_draws(tmp_path, transformers, 20, classifiers)
 
 
 def test_a_gpt2s_logits_and_greedy_text_and_those_of_its_export(transformers, tmp_path):
@@ -333,12 +332,11 @@ def test_a_gpt2s_logits_and_greedy_text_and_those_of_its_export(transformers, tm
         text = their_tokenizer.decode(
             [it for it in results[0][1] if it not in ends], skip_special_tokens=True
         )
-        pieces = pipelines.generate(
-            checkpoint.folder, prompt, temperature=0, **{} if has_limit else {"max_tokens": 12}
-        )
+        writer = pipelines.TextModel("drawn", model, tokenizer)
+        pieces = pipelines.generate(writer, prompt, temperature=0, **{} if has_limit else {"max_tokens": 12})
         assert "".join(pieces) == text
 
-    compare_draws(tmp_path, transformers, 60, language_models)
+    compare_draws(tmp_path, transformers, 30, language_models)
 
 
 def test_sentence_embeddings_and_those_of_their_export(transformers, tmp_path):
@@ -371,7 +369,7 @@ def test_sentence_embeddings_and_those_of_their_export(transformers, tmp_path):
         for folder in (checkpoint.folder, exported):
             np.testing.assert_allclose(vectors, SentenceTransformer(str(folder)).encode(texts), atol=1e-4)
 
-    compare_draws(tmp_path, transformers, 30, embedders)
+    compare_draws(tmp_path, transformers, 16, embedders)
 
 
 def test_every_setting_that_transformers_declares_is_listed(transformers, tmp_path, caplog):

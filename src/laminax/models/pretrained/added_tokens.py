@@ -25,9 +25,10 @@ def with_special_tokens_map(source: Source, config: Config) -> dict[str, Any]:
     older = source.read_json("special_tokens_map.json")
     if isinstance(older.get(_EXTRAS[0]), list):
         older[_EXTRAS[0]] = [*_extras(config), *older[_EXTRAS[0]]]
-    elif any(isinstance(config.get(name), list) for name in _EXTRAS):
+    elif isinstance(config.get(_EXTRAS[0]) or config.get(_EXTRAS[1]), list):
         older.pop(_EXTRAS[1], None)
-    return {**config, **older}
+    own_roles = {name: config[name] for name in roles_in(config) if name in config and name not in ROLES}
+    return {**config, **older, **own_roles}
 
 
 def roles_in(config: Config) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def listed_tokens(source: Source, in_definition: list[Config]) -> list[Config]:
     own = source.read_json("tokenizer_config.json")
     if "added_tokens_decoder" in own:
         return [token | {"id": int(id_)} for id_, token in own["added_tokens_decoder"].items()]
-    special = [*map(token_text, [*roles_in(with_special_tokens_map(source, own)).values(), *_extras(own)])]
+    special = [*map(token_text, [*map(with_special_tokens_map(source, own).get, ROLES), *_extras(own)])]
     older = source.read_json("added_tokens.json").items()
     return [*({"id": id_, "content": it, "special": it in special} for it, id_ in older), *in_definition]
 
@@ -88,8 +89,10 @@ def _extras(config: Config) -> list[Any]:
 
 
 def _special_tokens(config: Config) -> Iterator[tuple[str, Config]]:
-    for name, token in [*roles_in(config).items(), *((_EXTRAS[0], it) for it in _extras(config))]:
-        yield name, (token if isinstance(token, dict) else {"content": token}) | {"special": True}
+    named = [*roles_in(config).items(), *((_EXTRAS[0], it) for it in _extras(config))]
+    flags = {it["content"]: it for _, it in named if isinstance(it, dict)}  # A token may have several roles.
+    for name, token in named:
+        yield name, flags.get(text := token_text(token), {}) | {"content": text, "special": True}
 
 
 def _entry(token: Config, id_: int) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The settings that a checkpoint's files may hold, whatever its family. A family adds its own to these.
 
-A setting is obeyed, harmless or fixed. Any other is one that `transformers` ignores too, or one that is newer
-than these lists, so it gets a warning that names it, and the checkpoint still loads.
+A setting is obeyed, harmless or fixed. Any other is one that `transformers` ignores too, or one that is
+newer than these lists, so it gets a warning that names it, and the checkpoint still loads.
 """
 
 import dataclasses
@@ -76,9 +76,9 @@ ONLY_IN_SAMPLING = {"typical_p": 1.0, "min_p": 0.0, "top_h": None, "epsilon_cuto
 ONLY_IN_BEAMS = {"num_beam_groups": 1, "diversity_penalty": 0.0, "early_stopping": False}
 GENERATION = AllowList(
     obeyed=names("""
-        bos_token_id eos_token_id repetition_penalty no_repeat_ngram_size suppress_tokens begin_suppress_tokens
-        min_new_tokens max_new_tokens min_length max_length do_sample temperature top_k top_p num_beams
-        length_penalty
+        bos_token_id eos_token_id repetition_penalty no_repeat_ngram_size suppress_tokens
+        begin_suppress_tokens min_new_tokens max_new_tokens min_length max_length do_sample temperature
+        top_k top_p num_beams length_penalty
     """),
     harmless=(
         *names("transformers_version _from_model_config _commit_hash _original_object_hash"),
@@ -145,7 +145,7 @@ MODEL = AllowList(
     },
 )
 
-# tokenizer_config.json and special_tokens_map.json. Any text under a name that ends in "_token" is obeyed too.
+# tokenizer_config.json and special_tokens_map.json. A text under any name that ends in "_token" is obeyed.
 TOKENIZER = AllowList(
     obeyed=names("""
         tokenizer_class model_max_length max_len padding_side truncation_side split_special_tokens
@@ -183,8 +183,8 @@ SENTENCE_TRANSFORMER = AllowList(
         "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
         "module_output_name": "token_embeddings",
         **unset("""
-            model_args tokenizer_args config_args model_kwargs processor_kwargs config_kwargs processing_kwargs
-            tokenizer_name_or_path query_length document_length query_expansion
+            model_args tokenizer_args config_args model_kwargs processor_kwargs config_kwargs
+            processing_kwargs tokenizer_name_or_path query_length document_length query_expansion
         """),
     },
 )

@@ -78,7 +78,7 @@ class Family:
         is_encoder: It takes `(token_ids, type_ids, idx)`, and gives a head `pooled, sequence, mask`.
         takes_packing: Its third input may be a `Packing`.
         fixed: Entries of `config.json`, with the one value that is implemented.
-        harmless: Entries that change nothing. Any that neither the family nor `allow_lists` has gets a warning.
+        harmless: Entries that change nothing. One that is listed nowhere gets a warning.
         heads: The name table of each task's head.
         bare_architecture, prefix: The class with no head; in any other, this precedes the body's names.
         other_architectures: Further classes whose body loads as it is.

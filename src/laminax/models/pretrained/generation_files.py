@@ -1,4 +1,4 @@
-"""A checkpoint's generation settings: read as plain data, and turned into the `Generation` that decoding obeys."""
+"""A checkpoint's generation settings: as plain data, and as the `Generation` that decoding obeys."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from laminax.models.pretrained.sources import Source
 FILE_NAME = "generation_config.json"
 # Older versions of `transformers` wrote these into every config.json, so there they are nobody's choice.
 _LIBRARY_DEFAULTS = {"do_sample": False, "max_length": 20, "top_k": 50, "num_beams": 1}
-_ADVICE = " To generate without it, use from_pretrained(..., generation={{{!r}: None}}), or delete it from the file."
+_ADVICE = " Delete it from the file, or load the model with from_pretrained(..., generation={{{!r}: None}})."
 
 
 def _count(least: int) -> Callable[[Any], bool]:

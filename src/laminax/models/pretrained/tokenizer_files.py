@@ -2,7 +2,7 @@
 
 import json
 import logging
-from typing import Any
+from typing import Any, ClassVar
 
 from laminax.checkpoints.failures import reading
 from laminax.data.tokenizer import CONFIG_KEY
@@ -28,13 +28,13 @@ class TokenizerFormat:
     parts from `tokenizer_config.json`. A subclass says how.
 
     Attributes:
-        own_classes: The defaults of each such class, by its name. The first is used if a checkpoint names none.
+        own_classes: The defaults of each such class, by its name. The first is the usual one.
         vocabulary_files: What older checkpoints have in place of `tokenizer.json`.
         allowed: The family's further settings of `tokenizer_config.json`.
     """
 
     tokenizer_class: type[PretrainedTokenizer] = GPT2Tokenizer
-    own_classes: Config = {}
+    own_classes: ClassVar[Config] = {}
     vocabulary_files: tuple[str, ...] = ()
     allowed = AllowList()
 
@@ -43,7 +43,7 @@ class TokenizerFormat:
         raise NotImplementedError
 
     def parts(self, definition: Definition, source: Source, config: Config) -> Definition:
-        """The parts, such as the normalizer, that the family's own class puts in place of the definition's."""
+        """The parts, such as the normalizer, with which the family's own class replaces the file's."""
         return {}
 
     def padding_token(self, vocabulary: Config) -> str | None:
@@ -147,8 +147,8 @@ class TokenizerFormat:
         ]
         if found and changed:
             logging.getLogger("laminax").warning(
-                "As in transformers, the class of %s's tokenizer replaces the %s in its tokenizer.json. To obey "
-                'that file, set tokenizer_class to "%s".',
+                "As in transformers, the class of %s's tokenizer replaces the %s in its tokenizer.json. "
+                'To obey that file, set tokenizer_class to "%s".',
                 source.name,
                 " and ".join(changed),
                 GENERIC_CLASS,
@@ -194,7 +194,7 @@ def special_token(definition: Definition, source: Source, config: Config, role: 
 
 
 def start_and_end(definition: Definition, source: Source, config: Config) -> Definition:
-    """The post-processor that `add_bos_token` and `add_eos_token` ask for, unless there is a tokenizer.json."""
+    """The post-processor that `add_bos_token` and `add_eos_token` ask for. A tokenizer.json has its own."""
     tokens = {
         role: special_token(definition, source, config, role)
         for role in ("bos_token", "eos_token")

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from typing import ClassVar
 
 from laminax import layers as tl
 from laminax.arguments import PathLike
@@ -141,7 +142,7 @@ _INPUTS = ["input_ids", "token_type_ids", "attention_mask"]
 
 class WordPieceFormat(TokenizerFormat):
     tokenizer_class = BERTTokenizer
-    own_classes = {  # noqa: RUF012
+    own_classes: ClassVar[Config] = {
         "BertTokenizer": _DEFAULTS,
         "ElectraTokenizer": _DEFAULTS,
         "DistilBertTokenizer": _DEFAULTS | {"model_input_names": ["input_ids", "attention_mask"]},
@@ -156,7 +157,7 @@ class WordPieceFormat(TokenizerFormat):
     def parts(self, definition: Definition, source: Source, config: Config) -> Definition:
         model = definition["model"]
         if "merges" in model or not isinstance(model["vocab"], dict):
-            return {}  # `transformers` cannot read this as WordPiece, so only the file says what it is.
+            return {}  # It is not WordPiece, so only the file says what it is.
         unknown, start, end = (
             special_token(definition, source, config, f"{it}_token") for it in ("unk", "cls", "sep")
         )
@@ -206,8 +207,8 @@ def _is_cased(definition: Definition, source: Source) -> bool:
     is_cased = any(capitalised) if lowercase is None else not lowercase
     if is_cased and not source.tensorflow_checkpoint:
         logging.getLogger("laminax").warning(
-            "%s has a cased vocabulary and does not set do_lower_case, so texts keep their case. transformers "
-            "would lower it; set do_lower_case in tokenizer_config.json to decide.",
+            "%s has a cased vocabulary and does not set do_lower_case, so texts keep their case. "
+            "transformers would lower it; set do_lower_case in tokenizer_config.json to decide.",
             source.name,
         )
     return is_cased

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax.numpy as jnp
 
@@ -110,7 +111,7 @@ def GPT2(
         tl.Unembedding(embedding, name="logits"),
     )
     if not is_causal:
-        why = "This GPT-2 has is_causal set to false, so it does not predict the next token, and cannot generate."
+        why = "This GPT-2 has is_causal set to false, so it cannot generate."
         model.traits = tl.Traits(
             "none", generation=tl.Generation(refusals=dict.fromkeys(WAYS_TO_DECODE, why))
         )
@@ -120,7 +121,9 @@ def GPT2(
 
 
 class BytePairFormat(TokenizerFormat):
-    own_classes = {"GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")}  # noqa: RUF012
+    own_classes: ClassVar[Config] = {
+        "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>")
+    }
     vocabulary_files = ("vocab.json", "merges.txt")
 
     def from_vocabulary(self, source: Source) -> Definition:
@@ -197,8 +200,8 @@ FAMILY = Family(
     },
     # The summary is that of a multiple-choice head, which is not loaded.
     harmless=names("""
-        n_ctx n_special predict_special_tokens is_decoder reorder_and_upcast_attn summary_type summary_use_proj
-        summary_activation summary_proj_to_labels summary_first_dropout
+        n_ctx n_special predict_special_tokens is_decoder reorder_and_upcast_attn summary_type
+        summary_use_proj summary_activation summary_proj_to_labels summary_first_dropout
     """),
     tasks={"language_model": "GPT2LMHeadModel"},
     bare_architecture="GPT2Model",
