@@ -73,14 +73,17 @@ def add_tokens(
                 f"{next_id}. Correct it in added_tokens.json, added_tokens_decoder or tokenizer.json."
             )
         tokens[text], next_id = _entry(token, ids.get(text, next_id)), next_id + (text not in ids)
+    without_ids = {}
     for name, token in _special_tokens(config):
         if (text := token["content"]) in tokens:
             tokens[text]["special"] |= name != _EXTRAS[0]
         elif text in ids or next_id < n_ids:
             tokens[text], next_id = _entry(token, ids.get(text, next_id)), next_id + (text not in ids)
-        else:  # `transformers` gives it an id, and then fails on any text that holds it.
-            message = 'The model of %s has no id for "%s" (%s), so that is read as ordinary text.'
-            logging.getLogger("laminax").warning(message, source.name, text, name)
+        else:
+            without_ids[text] = name
+    for text, name in without_ids.items():  # `transformers` fails on any text that holds such a token.
+        message = 'The model of %s has no id for "%s" (%s), so that is read as ordinary text.'
+        logging.getLogger("laminax").warning(message, source.name, text, name)
     definition["added_tokens"] = sorted(tokens.values(), key=lambda it: it["id"])
 
 

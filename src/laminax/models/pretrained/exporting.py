@@ -49,9 +49,7 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
         with atomic.scratch_folder(folder) as scratch:
             write_safetensors(scratch / "model.safetensors", _arrays(model), {"format": "pt"})
             for name, contents in files.items():
-                atomic.write_bytes(
-                    scratch / name, (json.dumps(contents, indent=2, ensure_ascii=False) + "\n").encode()
-                )
+                atomic.write_bytes(scratch / name, (json.dumps(contents, indent=2) + "\n").encode())
             atomic.install(scratch, folder)
 
 

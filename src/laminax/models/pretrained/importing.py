@@ -132,11 +132,9 @@ def _read_generation(
 
 def _with_given_end(rules: dict[str, Any] | None, own: dict[str, Any], given: dict[str, Any]) -> Any:
     """An `eos_id` that was given to the constructor also wins over the generation settings."""
-    return (
-        rules
-        if rules is None or given.get("eos_id") == own.get("eos_id")
-        else rules | {"eos_token_id": given["eos_id"]}
-    )
+    if rules is None or given.get("eos_id") == own.get("eos_id"):
+        return rules
+    return rules | {"eos_token_id": given["eos_id"]}
 
 
 def _overridden(

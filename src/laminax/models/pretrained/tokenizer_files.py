@@ -65,24 +65,16 @@ class TokenizerFormat:
             if sentence_config.get("do_lower_case"):
                 _lower_first(definition, source)
 
-            ids, kept = vocabulary_of(definition), {name: config[name] for name in _KEPT if name in config}
+            ids = vocabulary_of(definition)
             if (n_ids := max(ids.values()) + 1) > settings["vocab_size"]:
                 raise CheckpointError(f"{name} has {n_ids} ids, but its model only {settings['vocab_size']}.")
-            kept |= {role: token_text(it) for role, it in roles_in(config).items() if token_text(it) in ids}
-            if source.has(template := "chat_template.jinja"):
-                kept["chat_template"] = (source.folder / template).read_text(encoding="utf-8")
-            pieces = {id_: piece for piece, id_ in ids.items()}
-            ends = [
-                token_text(given.get("eos_token")),
-                pieces.get(settings.get("eos_id")),
-                kept.get("eos_token"),
-            ]
-            end = next((it for it in ends if it in ids), None)
+            kept = _kept_settings(source, config, ids)
+            end = _end_token(ids, given.get("eos_token"), settings.get("eos_id"), kept.get("eos_token"))
             padding = kept.get("pad_token") or self.padding_token(ids) or end
             if padding is None or (end is None and "eos_id" in settings):
                 role = f"eos_token_id, {settings['eos_id']}" if "eos_id" in settings else "pad_token"
                 raise CheckpointError(f"{name} has no token for {role}.")
-            definition["model"][CONFIG_KEY] = kept | {"eos_token_id": ids.get(end)}
+            definition["model"][CONFIG_KEY] = kept | {"eos_token_id": ids[end] if end else None}
 
             limits = [
                 sentence_config.get("max_seq_length"),
@@ -154,6 +146,19 @@ class TokenizerFormat:
                 GENERIC_CLASS,
             )
         return definition | parts
+
+
+def _kept_settings(source: Source, config: Config, ids: Config) -> dict[str, Any]:
+    kept = {name: config[name] for name in _KEPT if config.get(name) is not None}
+    if source.has(template := "chat_template.jinja"):
+        kept["chat_template"] = (source.folder / template).read_text(encoding="utf-8")
+    return kept | {role: token_text(it) for role, it in roles_in(config).items() if token_text(it) in ids}
+
+
+def _end_token(ids: Config, named: Any, eos_id: int | None, usual: str | None) -> str | None:
+    """The one that the tokenizer's files name, or else the one with the model's id, or else the class's."""
+    with_id = [piece for piece, id_ in ids.items() if id_ == eos_id]
+    return next((it for it in (token_text(named), *with_id, usual) if it in ids), None)
 
 
 def _differ(found: Config | None, built: Config | None) -> bool:

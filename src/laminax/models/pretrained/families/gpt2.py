@@ -115,7 +115,7 @@ def GPT2(
         model.traits = tl.Traits(
             "none", generation=tl.Generation(refusals=dict.fromkeys(WAYS_TO_DECODE, why))
         )
-    elif eos_id < vocab_size:
+    elif eos_id in range(vocab_size):
         model.traits = tl.Traits("none", generation=tl.Generation(start_id=eos_id, end_ids=(eos_id,)))
     return model
 
