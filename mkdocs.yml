@@ -20,6 +20,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - arrays.md
   - layers.md
   - editing.md
   - architectures.md
@@ -27,7 +28,9 @@ nav:
   - optimizers.md
   - training.md
   - gin.md
+  - sweeps.md
   - devices.md
+  - images.md
   - bert.md
   - pretrained.md
   - decoding.md
@@ -36,6 +39,7 @@ nav:
   - from-trax.md
   - files.md
   - checkpoints.md
+  - trust.md
   - performance.md
   - architecture.md
   - contributing.md

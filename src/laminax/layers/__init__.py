@@ -119,6 +119,7 @@ from laminax.layers.core import (
 )
 from laminax.layers.editing import capture, layer_at, replace, set_named_weights
 from laminax.layers.feed_forward import FeedForward, GatedFeedForward
+from laminax.layers.freezing import Frozen
 from laminax.layers.graph import GraphConv
 from laminax.layers.initializers import (
     GlorotNormalInitializer,
@@ -168,6 +169,8 @@ from laminax.layers.reversible.steps import (
     ReversibleSwap,
 )
 from laminax.layers.spatial_gating import GatedMLPBlock, SpatialProjection
+
+_NAMEABLE_FOR = "building"  # By the config of a run that is opened; see `config.trust`.
 
 __all__ = [
     "EMPTY_STATE",
@@ -226,6 +229,7 @@ __all__ = [
     "Flatten",
     "FlattenList",
     "Fn",
+    "Frozen",
     "GRUCell",
     "Gate",
     "GatedFeedForward",

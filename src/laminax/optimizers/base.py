@@ -1,5 +1,6 @@
 """What all optimizers share: trees of weights, clipping, and rules by path."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -49,6 +50,7 @@ class Optimizer:
     """
 
     decay_params: tuple[str, ...] = ("weight_decay", "weight_decay_rate")
+    _excluded: frozenset[str] = frozenset()  # Whole paths that are frozen too; see `_excluding`.
 
     def __init__(
         self,
@@ -103,7 +105,7 @@ class Optimizer:
         paths = list(paths)
         for rule in ("frozen", "no_decay", "lr_multipliers"):
             trees.matching(paths, getattr(self, rule), required_by=f"{type(self).__name__}.{rule}")
-        frozen = set(trees.matching(paths, self.frozen))
+        frozen = self._excluded.union(trees.matching(paths, self.frozen))
         return [path for path in paths if path not in frozen]
 
     def initial_slots(self, weight_tree: Tree) -> Slots:
@@ -130,12 +132,13 @@ class Optimizer:
         """One step for a tree of weights: the new weights, the new slots, and two norms.
 
         `gradients_l2` is taken before clipping and `weights_l2` after the step. Both leave out frozen
-        weights, whose gradients are never read and may be absent.
+        weights, whose gradients are never read and may be absent. As in Optax, a complex weight's gradient is
+        the conjugate of what `jax.grad` gives.
         """
         weights = trees.named_leaves(weight_tree)
         slots_by_path = dict(zip(weights, _unpack(weight_tree, slots), strict=True))
         moving = self._moving(weights)
-        grads = _gradients_of(moving, grad_tree)
+        grads = _gradients_of(moving, jax.tree.map(_as_real, grad_tree))
         # Float32 whether traced or not, so that a step gives the same numbers with and without jit.
         params = {
             name: jnp.float32(value) if isinstance(value, float) else value
@@ -148,6 +151,7 @@ class Optimizer:
             grads = {path: grad * scale for path, grad in grads.items()}
 
         for path, (weight, slot) in self._update_all(step, grads, moving, slots_by_path, params).items():
+            weight = jax.lax.complex(*weight) if jnp.iscomplexobj(weights[path]) else weight
             weights[path] = self._like(weights[path], weight, f"the weight {path}")
             slots_by_path[path] = self._like(slots_by_path[path], slot, f"the slots of {path}")
 
@@ -157,6 +161,14 @@ class Optimizer:
         # A norm of the old weights would make XLA copy each one before it updates it in place.
         metrics = {"gradients_l2": length, "weights_l2": trees.norm([weights[path] for path in moving])}
         return jax.tree.unflatten(jax.tree.structure(weight_tree), weights.values()), new_slots, metrics
+
+    def _excluding(self, paths: Iterable[str]) -> "Optimizer":
+        """This optimizer, with exactly these weights frozen too. The user's object is left as it is."""
+        if not (excluded := frozenset(paths)):
+            return self
+        view = copy.copy(self)
+        view._excluded = excluded
+        return view
 
     def _init_all(self, weights: ByPath) -> ByPath:
         if self.no_decay and not self.opt_params.keys() & self.decay_params:
@@ -189,7 +201,7 @@ class Optimizer:
     def _moving(self, weights: ByPath) -> ByPath:
         """The weights that a step changes. Integers have no gradient, so they stay as they are."""
         return {
-            path: jnp.asarray(weights[path], jnp.promote_types(dtype, jnp.float32))
+            path: _as_real(jnp.asarray(weights[path], jnp.promote_types(dtype, jnp.float32)))
             for path in self.trainable(weights)
             if jnp.issubdtype(dtype := jnp.result_type(weights[path]), jnp.inexact)
         }
@@ -209,6 +221,11 @@ class Optimizer:
     def _store(self, slots: Slots) -> None:
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(slots)):
             self.slots = slots
+
+
+def _as_real(array: Array) -> Array:
+    """A complex array as its real and imaginary parts, on a new first axis, so that any rule applies."""
+    return jnp.stack([array.real, array.imag]) if jnp.iscomplexobj(array) else array
 
 
 def _as_patterns(owner: object, name: str, value: Any) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Rebuilding the model of a run, with the weights of one of its checkpoints."""
 
+import functools
 from collections.abc import Sequence
 
 from laminax import trees
@@ -7,10 +8,12 @@ from laminax.arguments import PathLike
 from laminax.checkpoints import Checkpoint
 from laminax.config import bindings
 from laminax.layers import Layer
-from laminax.layers.base import loading
+from laminax.layers.base import loading, tree
 from laminax.models import Pretrained
 from laminax.runs.record import TRAIN
 from laminax.runs.run import Run
+from laminax.supervised.evaluation import warn_of_initial_statistics
+from laminax.supervised.model_parts import load_part
 from laminax.supervised.trainer_lib import make_model
 
 __all__ = ["load"]
@@ -23,18 +26,27 @@ def load(
     step: int | str | None = None,
     averaged: bool = True,
     overrides: Sequence[str] = (),
+    part: str | None = None,
 ) -> Layer:
-    """A run's model, in `eval` mode, with the weights of its newest checkpoint.
+    """A run's model, in `eval` mode, with the weights of its newest checkpoint, or those that `fit` kept.
+
+    A `Loop` that trains it further puts it back in `train` mode.
 
     Args:
         run: The run's folder. Its `config.gin` rebuilds the model; the bindings in force stay as they are.
-        model: The model to load into, in the modes that it has. A run that was built in Python needs one.
+        model: The model to load into, which a run that was built in Python needs.
         step: Another checkpoint: its step, or "best".
         averaged: Take the weights' moving average, if the run kept one, as its evaluations did.
         overrides: Gin bindings to rebuild the model with.
+        part: Load and return only the layer at this path, such as "encoder". `model` may be that part alone,
+            or any model that holds it at this path.
     """
     opened = Run.open(run)
-    return load_checkpoint(opened, opened.read(step), model, averaged, overrides)
+    checkpoint = opened.read(step)
+    if step is None and "BestWeights_0" in checkpoint.extras.get("callbacks", ()):
+        checkpoint = opened.read(opened.best_step())
+    load_into = functools.partial(load_checkpoint, opened, averaged=averaged, overrides=overrides)
+    return load_into(checkpoint, model) if part is None else load_part(load_into, checkpoint, model, part)
 
 
 def load_checkpoint(
@@ -45,11 +57,16 @@ def load_checkpoint(
     overrides: Sequence[str] = (),
 ) -> Layer:
     if model is None:
-        with run.recalling_imports(models=True), run.configured(checkpoint.step, overrides):
-            model = _rebuilt(run)
+        step = checkpoint.step
+        with run.recalling_imports(models=True, step=step), run.configured(step, overrides):
+            # Laying the model out calls its initializers, so the run is still open for that.
+            return load_checkpoint(run, checkpoint, _rebuilt(run), averaged)
     if averaged:
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
+    tree.set_eval_mode(model)
+    tree.set_steps_trained(model, checkpoint.step)
+    warn_of_initial_statistics(model)
     return model
 
 
@@ -65,4 +82,10 @@ def _rebuilt(run: Run) -> Layer:
     if missing:
         raise run.built_in_python(f"its config.gin lacks {', '.join(missing)}")
     agent = bindings.value(f"{TRAIN}.agent")
-    return make_model(agent(progress=False).model if agent else bindings.value(f"{TRAIN}.model"), mode="eval")
+    recipe = agent(progress=False).model if agent else bindings.value(f"{TRAIN}.model")
+    # Only building it for training tells which layers a `Loop` should put back in that mode.
+    trained = {path for layer, path in tree.walk(make_model(recipe)) if layer._built_mode == "train"}
+    model = make_model(recipe, mode="eval")
+    for layer, path in tree.walk(model):
+        layer._was_in_train_mode |= path in trained
+    return model

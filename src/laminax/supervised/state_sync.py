@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from laminax import trees
+from laminax import ops, trees
 from laminax.checkpoints import Checkpoint
 from laminax.errors import CheckpointError, ConfigError, as_list
-from laminax.layers import Layer
+from laminax.layers import BatchNorm, Layer
 from laminax.layers.base import loading, tree
 from laminax.layers.base.calls import Named
+from laminax.layers.freezing import unfrozen_layers
 from laminax.supervised.sharding import Placement, to_host
 from laminax.supervised.state import TaskState, TrainState
 from laminax.supervised.step import TrainStep
@@ -40,6 +41,7 @@ class StateSync:
         if eval_model is not None:
             _require_same_weights(eval_model, model)
         self.state, self.shardings = self._initial_state(key)
+        _warn_of_moving_statistics(model, steps)
         self._is_published = False
         self.publish()
 
@@ -90,6 +92,7 @@ class StateSync:
     def restore(self, checkpoint: Checkpoint, with_new_optimizer: Collection[int] = ()) -> None:
         """The model's weights and state must fit. Slots that do not are started afresh."""
         self.reclaim()
+        checkpoint = loading.with_current_paths(self._model, checkpoint)
         problems = loading.misfits(self.state.weights, checkpoint.weights)
         problems += loading.misfits(self.state.layer_state, trees.under("model", checkpoint.state))
         if problems:
@@ -116,13 +119,13 @@ class StateSync:
         weights, zero = self._model.named_weights(), jax.device_put(np.int32(0))
         tasks = tuple(TaskState(zero, {}, **self._values_of_loss(step)) for step in self._steps)
         is_averaged = self._steps[0].ema_decay is not None
-        average = {path: weight.astype(np.float32) for path, weight in weights.items() if is_averaged}
+        average = {path: ops.upcast(weight) for path, weight in weights.items() if is_averaged}
         state = TrainState(zero, key, weights, self._model.named_state(), tasks, average)
 
         def with_slots(state: TrainState) -> TrainState:
             tasks = (
                 dataclasses.replace(
-                    task, slots=step.optimizer.initial_slots(state.weights | task.loss_weights)
+                    task, slots=step.update_rule.initial_slots(state.weights | task.loss_weights)
                 )
                 for step, task in zip(self._steps, state.tasks, strict=True)
             )
@@ -148,6 +151,30 @@ def _with_matching_shapes(saved: Mapping[str, np.ndarray], wanted: Named) -> dic
         for name, array in wanted.items()
         if name in saved and saved[name].shape == array.shape
     }
+
+
+def _warn_of_moving_statistics(model: Layer, steps: Sequence[TrainStep]) -> None:
+    """Names each `BatchNorm` that runs in `train` mode, although every task's optimizer freezes it."""
+
+    def is_frozen(layer: BatchNorm, path: str) -> bool:
+        paths = [tree.join(path, name) for name in layer.weight_names or layer.state_names]
+        return all(trees.matching(paths, step.optimizer.frozen) == paths for step in steps)
+
+    running = unfrozen_layers(model)
+    moving = [
+        path
+        for layer, path in tree.walk(model)
+        if isinstance(layer, BatchNorm)
+        and id(layer) in running
+        and layer.mode == "train"
+        and is_frozen(layer, path)
+    ]
+    if moving:
+        logger.warning(
+            "The optimizer's frozen= stops the weights of these BatchNorm layers, but their statistics still "
+            "follow the training data:%s\nTo keep a part of a model as it is, wrap it in tl.Frozen.",
+            as_list(moving, 3),
+        )
 
 
 def _require_same_weights(eval_model: Layer, model: Layer) -> None:

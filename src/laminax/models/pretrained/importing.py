@@ -10,7 +10,7 @@ from typing import Any
 from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays
 from laminax.checkpoints.tensorflow_files import read_tensorflow_checkpoint
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.errors import CheckpointError, ConfigError
 from laminax.models.pretrained import generation_files, sentence_files, source_record, sources, weights
 from laminax.models.pretrained.description import (
@@ -29,6 +29,7 @@ _FREE_SETTINGS = ("dropout", "attention_dropout", "embedding_dropout", "shift", 
 
 
 @configurable
+@trust.nameable(None)
 def from_pretrained(
     name_or_path: PathLike,
     head: str | HeadLayer | None = None,
@@ -95,6 +96,7 @@ def from_arguments(constructor: Callable[..., Any], family: Family, arguments: d
         rules = _with_given_end(known.generation, known.settings, settings)
         model = Pretrained(dataclasses.replace(known, settings=settings, generation=rules), mode, head=head)
     else:
+        trust.require_users_choice(name, "load the weights of")
         found, settings = read_config(source := sources.find(checkpoint))
         if found.name != family.name:
             raise ConfigError(f"{name} is a {found.name} model, which {constructor.__name__} cannot load.")

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from laminax.config import configurable
+from laminax.config import configurable, trust
 from laminax.data import Inputs
 from laminax.data.streams import Indexed, State
 from laminax.errors import CheckpointError, ConfigError
@@ -175,6 +175,7 @@ class _Checked(Indexed):
 
 
 @configurable
+@trust.nameable("evaluating")
 def labelled_inputs(
     train_path: str,
     path: str | None,
@@ -198,4 +199,7 @@ def labelled_inputs(
         raise ConfigError("This config records a fine-tuning run. Start or resume one with laminax finetune.")
     data = read_labelled(path or train_path, Columns(text, text_pair, label, encoding), task, labels)
     examples = Examples(data if path else data.split(held_out, seed)[1], tokenizer)
-    return Inputs(lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once())
+    return Inputs(
+        lambda n_devices: PaddedBatches(examples, batch_size, tokens_a_shape=20_000).once(),
+        paths=[path or train_path],
+    )
