@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import unicodedata
 
 import jax
 import numpy as np
@@ -189,3 +190,25 @@ def test_gpt2_gives_the_logits_and_greedy_tokens_of_transformers(transformers, t
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path)(prompt, return_tensors="pt")
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(**exported)
     assert_within(1e-3, f"{name} exported", logits, exported.logits)
+
+
+@pytest.mark.parametrize("name", [TINY, NER])
+def test_offsets_are_the_same_round_every_character_that_decomposes(transformers, name):
+    characters = (chr(code) for code in range(0x3400))
+    texts = [f"☃{it}☃ is" for it in characters if unicodedata.normalize("NFD", it) != it]
+    theirs = transformers.AutoTokenizer.from_pretrained(name)(texts, return_offsets_mapping=True)
+    ours = pretrained_tokenizer(name).encode_each(texts, align=True)
+    rows = zip(texts, ours, theirs.offset_mapping, strict=True)
+    assert [text for text, encoding, offsets in rows if encoding.offsets != offsets] == []
+
+
+def test_a_bert_may_name_the_tokenizer_class_of_xlm_roberta(transformers, tmp_path):
+    transformers.AutoConfig.from_pretrained(MULTILINGUAL).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(MULTILINGUAL).save_pretrained(tmp_path)
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
+    texts = [*TEXTS, "  two  spaces <mask> ﬁne ½ "]
+    batch, given = (
+        pretrained_tokenizer(tmp_path).encode_batch(texts),
+        their_batch(transformers, tmp_path, texts),
+    )
+    assert batch[0].tolist() == given.input_ids.tolist()

@@ -69,7 +69,7 @@ def overridden(config: Config, changes: Config) -> dict[str, Any]:
 def as_generation(config: Config, vocab_size: int, base: Generation) -> Generation:
     """What the settings ask of decoding. `base` is what the architecture itself declares."""
     problems = {name: str(error) for name, error in GENERATION.refusals("The checkpoint", config).items()}
-    fields = {}
+    fields: dict[str, Any] = {}
     for name in filter(config.__contains__, GENERATION.obeyed):
         if _IS_VALID[name](value := config[name]):
             fields[name] = tuple(value) if isinstance(value, list) else value

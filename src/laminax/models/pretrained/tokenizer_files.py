@@ -129,7 +129,7 @@ class TokenizerFormat:
         if not found and not (self.vocabulary_files and all(map(source.fetch, self.vocabulary_files))):
             others = f", or {' and '.join(self.vocabulary_files)}" if self.vocabulary_files else ""
             raise CheckpointError(f"{source.name} has no tokenizer: it needs tokenizer.json{others}.")
-        definition = found or {"version": "1.0"} | self.from_vocabulary(source)
+        definition: Definition = found or {"version": "1.0"} | self.from_vocabulary(source)
         in_definition = definition.get("added_tokens", [])
         listed = [*([] if is_own else in_definition), *added_tokens.listed_tokens(source, in_definition)]
         added_tokens.add_tokens(definition, source, listed, config, n_ids)

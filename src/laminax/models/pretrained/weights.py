@@ -62,7 +62,7 @@ def load(model: Pretrained, arrays: Arrays, head_names: NameTable, source: str, 
     """Loads the model. A head or a pooler that the checkpoint lacks is drawn; any other gap is an error."""
     description, family = model.description, model.family
     table = family.weight_names(description.settings) | head_names
-    matched, skipped = match_names(arrays := _without_copies(model, arrays, source), family, table)
+    matched, skipped = match_names(arrays := _without_copies(model, arrays, table, source), family, table)
     found: Arrays = {}
     for name, target in matched.items():
         if arrays[name].dtype.kind in "iub":
@@ -100,11 +100,11 @@ def has_tied_output(model: Pretrained) -> bool:
     return any(isinstance(layer, Unembedding) for layer in tree.layers(model))
 
 
-def _without_copies(model: Pretrained, arrays: Arrays, source: str) -> Arrays:
+def _without_copies(model: Pretrained, arrays: Arrays, table: NameTable, source: str) -> Arrays:
     """A tied weight may be stored under either of its names, or under both."""
     names, arrays = {current_name(model.family, name): name for name in arrays}, dict(arrays)
     for copy, original in model.family.tied.items():
-        if copy not in names:
+        if copy not in names or copy in table:  # In the table, it is a weight of its own.
             continue
         array = arrays.pop(names[copy])
         if original not in names:

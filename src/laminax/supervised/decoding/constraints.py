@@ -58,12 +58,12 @@ class Constraints(NamedTuple):
             for row in prompts.rows
         ]
         return cls(
-            np.int32(_end_ids(eos_id) or [_NO_TOKEN]),
+            np.array(_end_ids(eos_id) or [_NO_TOKEN], np.int32),
             None if rules.repetition_penalty == 1 else np.float32(rules.repetition_penalty),
             np.arange(1, rules.no_repeat_ngram_size) if rules.no_repeat_ngram_size else None,
-            np.int32(rules.suppress_tokens) if rules.suppress_tokens else None,
-            np.int32(rules.begin_suppress_tokens) if rules.begin_suppress_tokens else None,
-            np.int32(fewest) if rules.min_length or rules.min_new_tokens else None,
+            np.array(rules.suppress_tokens, np.int32) if rules.suppress_tokens else None,
+            np.array(rules.begin_suppress_tokens, np.int32) if rules.begin_suppress_tokens else None,
+            np.array(fewest, np.int32) if rules.min_length or rules.min_new_tokens else None,
         )
 
     def is_end(self, tokens: Any) -> Any:
