@@ -82,11 +82,12 @@ def as_generation(config: Config, vocab_size: int, base: Generation) -> Generati
         why = f"The checkpoint sets num_beams to {fields['num_beams']}, which only beam_search obeys."
         refusals |= dict.fromkeys(("greedy", "sampling"), why + _ADVICE.format("num_beams"))
 
+    fields["top_k"] = fields.get("top_k") or None  # 0 means no limit.
     # A config often keeps GPT-2's ids beside a smaller vocabulary, where they name no token.
     start, ends = fields.pop("bos_token_id", -1), fields.pop("eos_token_id", ())
     return dataclasses.replace(
         base,
-        **fields | {"top_k": fields.get("top_k") or None},
+        **fields,
         start_id=start if 0 <= start < vocab_size else base.start_id,
         end_ids=tuple(it for it in ([ends] if isinstance(ends, int) else ends) if 0 <= it < vocab_size),
         refusals=refusals | dict(base.refusals),
