@@ -167,3 +167,22 @@ def test_an_edited_model_goes_to_the_pipelines_but_not_to_hugging_face():
     np.testing.assert_allclose(np.load("edited.npy"), -np.load("plain.npy"), atol=1e-6)
     with pytest.raises(CheckpointError, match="block_0/feed_forward_norm has been replaced"):
         models.save_pretrained(edited, tokenizer, "exported")
+
+
+def test_only_a_plain_dense_layer_can_be_replaced_before_an_export():
+    model, tokenizer = models.from_pretrained(samples.write_bert(Path("bert")), "embedding")
+    for pattern, new in [("feed_forward_norm", tl.LayerNorm(epsilon=1.0)), ("gelu_0", tl.Relu())]:
+        with pytest.raises(CheckpointError, match=f"{pattern} has been replaced"):
+            models.save_pretrained(tl.replace(model, pattern, lambda _, new=new: new), tokenizer, "exported")
+    models.save_pretrained(tl.replace(model, "query", lambda it: tl.Dense(it.n_units)), tokenizer, "exported")
+    np.testing.assert_equal(
+        models.from_pretrained("exported", "embedding")[0].named_weights(), model.named_weights()
+    )
+
+
+def test_embed_writes_the_width_that_an_edited_head_gives():
+    model, tokenizer = models.from_pretrained(samples.write_bert(Path("bert")), "embedding")
+    edited = tl.replace(model, "head", lambda head: [head, tl.Dup(), tl.Concatenate()])
+    for name, it in (("plain.npy", model), ("edited.npy", edited)):
+        pipelines.embed((it, tokenizer), "moods.csv", name)
+    np.testing.assert_allclose(np.load("edited.npy"), np.tile(np.load("plain.npy"), 2), atol=1e-6)

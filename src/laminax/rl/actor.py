@@ -1,4 +1,4 @@
-"""A model as a player: from observations, put on one scale, to actions, rollouts and whole episodes."""
+"""Acting with a model: it normalises observations, picks actions, and collects rollouts and episodes."""
 
 import functools
 import logging

@@ -42,7 +42,7 @@ _MOST_EVAL_COPIES = 32
 
 
 class Iteration(NamedTuple):
-    """What the host tells one round of acting and learning."""
+    """The inputs of one compiled iteration of acting and learning."""
 
     step: Any  # How many environment steps came before it.
     key: random.Key
@@ -173,7 +173,7 @@ class Agent(Trainer):
 
     @property
     def actor(self) -> Actor:
-        """The model as a player."""
+        """Picks actions with the model, and plays episodes."""
         self._publish()
         return self._actor
 

@@ -13,7 +13,7 @@ from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays, write_safetensors
 from laminax.checkpoints.failures import writing
 from laminax.errors import CheckpointError, import_extra
-from laminax.layers import Layer
+from laminax.layers import Dense, Embedding, Layer
 from laminax.layers.base import tree
 from laminax.models.pretrained import generation_files, sentence_files
 from laminax.models.pretrained.description import HEADS, Description, Pretrained
@@ -83,9 +83,14 @@ def _arrays(model: Pretrained) -> Arrays:
 
 def _require_unchanged(model: Pretrained) -> None:
     """`transformers` builds the family's own layers, so it would ignore any that were replaced."""
+
+    def outline(layer: Layer, path: str) -> tuple[Any, ...]:
+        # A plain Dense or Embedding is all in its weights. Any other replacement may have other settings.
+        is_other = layer._path_segment is not None and type(layer) not in (Dense, Embedding)
+        return path, type(layer).__name__, tuple(layer.weight_names), is_other
+
     ours, usual = (
-        {(path, type(layer).__name__) for layer, path in tree.walk(it)}
-        for it in (model, Pretrained(model.description))
+        {outline(*it) for it in tree.walk(root)} for root in (model, Pretrained(model.description))
     )
     if changed := sorted(ours ^ usual):
         raise CheckpointError(

@@ -111,8 +111,8 @@ def embed(
 
         write_header()
         for rows in in_chunks(table):
-            file.write(np.array(run(encode(rows)), "<f4").tobytes())
-            n_rows += len(rows)
+            file.write((vectors := np.array(run(encode(rows)), "<f4")).tobytes())
+            n_rows, width = n_rows + len(rows), vectors.shape[-1]  # An edited head may have changed it.
         write_header()
     encode.report()
     return n_rows, width

@@ -43,7 +43,7 @@ class ModelTraits:
         may_mix = any(it.position_mixing == "any" for it in traits.values())
         # A mask may show a position its future, which a cache does not hold.
         may_look_ahead = may_mix or any(traits[layer].position_mixing == "masked" for layer in decoder)
-        shifts_oddly = [it.shift for it in shifts] not in ([], [1])
+        has_unusual_shift = [it.shift for it in shifts] not in ([], [1])
         return cls(
             has_source=model.n_in == 2,
             shifts=bool(shifts),
@@ -54,7 +54,7 @@ class ModelTraits:
             target_vocab_size=vocab_sizes[-1 if model.n_in == 2 else 0],
             ignores_source_padding=not may_mix and any(it.pad_id == 0 for it in traits.values()),
             needs_full_passes=any(getattr(layer, "decodes_by_full_passes", False) for layer in traits),
-            needs_check=may_look_ahead or shifts_oddly or (model.n_in == 2 and not encoder),
+            needs_check=may_look_ahead or has_unusual_shift or (model.n_in == 2 and not encoder),
             generation=next(filter(None, (traits[layer].generation for layer in decoder)), None),
         )
 
