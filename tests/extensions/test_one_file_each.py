@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -175,9 +176,8 @@ def test_only_a_plain_dense_layer_can_be_replaced_before_an_export():
         with pytest.raises(CheckpointError, match=f"{pattern} has been replaced"):
             models.save_pretrained(tl.replace(model, pattern, lambda _, new=new: new), tokenizer, "exported")
     models.save_pretrained(tl.replace(model, "query", lambda it: tl.Dense(it.n_units)), tokenizer, "exported")
-    np.testing.assert_equal(
-        models.from_pretrained("exported", "embedding")[0].named_weights(), model.named_weights()
-    )
+    exported, _ = models.from_pretrained("exported", "embedding")
+    np.testing.assert_equal(*(jax.device_get(it.named_weights()) for it in (exported, model)))
 
 
 def test_embed_writes_the_width_that_an_edited_head_gives():
