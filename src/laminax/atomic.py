@@ -6,11 +6,31 @@ it is deleted. No portable call swaps two folders, so the old one waits as `.NAM
 
 import errno
 import os
+import re
 import shutil
+import signal
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
+
+from laminax.arguments import PathLike
+from laminax.errors import ConfigError
+
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:/")  # `Path` drops the second slash. One letter is a drive.
+_ENDING_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_unfinished: dict[Path, int] = {}  # What the main thread is writing, and in which process, for forks.
+
+
+def destination(path: PathLike) -> Path:
+    """The place that a user has named for an output, which must not be a URL."""
+    if _URL.match(name := os.fspath(path)):
+        raise ConfigError(
+            f"{re.sub(':/(?!/)', '://', name, count=1)} is a URL, but laminax writes only to local paths. "
+            "Write to a local one and copy the result, or mount the store."
+        )
+    return Path(path).expanduser()
 
 
 def previous(folder: Path) -> Path:
@@ -24,40 +44,35 @@ def locate(folder: Path) -> Path:
 
 
 @contextmanager
-def scratch_folder(beside: Path) -> Iterator[Path]:
+def scratch_folder(beside: Path, *, parents: bool = True) -> Iterator[Path]:
     """An empty folder on the same file system, removed afterwards unless it was renamed."""
-    _make_folders(beside.parent)
-    scratch = _temporary_name(beside)
-    scratch.mkdir()
-    try:
+    with _scratch(beside, parents) as scratch:
+        scratch.mkdir()
         yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, *, parents: bool = True) -> Iterator[BinaryIO]:
     """A new file that takes this name, on the disk, when the block ends well. It follows no link."""
-    _make_folders(path.parent)
-    scratch = _temporary_name(path)
-    file = scratch.open("xb")
-    try:
-        with suppress(OSError):
-            shutil.copymode(path, scratch)  # A private file stays private.
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        file.close()
-        scratch.replace(path)
-        sync_folder(path.parent)
-    finally:
-        with suppress(OSError):
+    with _scratch(path, parents) as scratch:
+        file = scratch.open("xb")
+        try:
+            if not path.is_symlink():
+                with suppress(OSError):
+                    shutil.copymode(path, scratch)  # A private file stays private.
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
             file.close()
-        scratch.unlink(missing_ok=True)
+            scratch.replace(path)
+            sync_folder(path.parent)
+        finally:
+            with suppress(OSError):
+                file.close()
 
 
-def write_bytes(path: Path, contents: bytes | bytearray) -> None:
-    with replacing(path) as file:
+def write_bytes(path: Path, contents: bytes | bytearray, *, parents: bool = True) -> None:
+    with replacing(path, parents=parents) as file:
         file.write(contents)
 
 
@@ -107,17 +122,54 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _make_folders(folder: Path) -> None:
+def make_folders(folder: Path) -> None:
     if not folder.is_dir():
-        _make_folders(folder.parent)
+        make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
         sync_folder(folder.parent)
+
+
+@contextmanager
+def _scratch(beside: Path, parents: bool) -> Iterator[Path]:
+    """A temporary name. What has it is deleted after the block, or if a signal ends the process first."""
+    if parents:
+        make_folders(beside.parent)
+    scratch, is_main = _temporary_name(beside), threading.current_thread() is threading.main_thread()
+    fatal = [it for it in _ENDING_SIGNALS if is_main and signal.getsignal(it) == signal.SIG_DFL]
+    try:
+        if is_main:
+            _unfinished[scratch] = os.getpid()
+        for number in fatal:
+            signal.signal(number, _clean_up_and_die)
+        yield scratch
+    finally:
+        _delete(scratch)
+        _unfinished.pop(scratch, None)
+        for number in fatal:
+            if signal.getsignal(number) is _clean_up_and_die:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _clean_up_and_die(number: int, frame: Any) -> None:
+    """An exception would not do, since Python drops one that is raised during garbage collection."""
+    for scratch, process in _unfinished.items():
+        if process == os.getpid():
+            _delete(scratch)
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    raise SystemExit(128 + number)  # The first process of a container ignores the signal.
 
 
 def _discard(folder: Path) -> None:
     doomed = folder.rename(_temporary_name(folder))
     sync_folder(doomed.parent)
-    shutil.rmtree(doomed, ignore_errors=True)
+    _delete(doomed)
+
+
+def _delete(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()  # A file, or a link, whose target stays.
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def _temporary_name(path: Path) -> Path:

@@ -3,7 +3,8 @@
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from laminax.arguments import PathLike
 from laminax.errors import LaminaxError
@@ -31,6 +32,19 @@ def failing_as(
         if not (isinstance(error, caught) or is_panic(error)):
             raise
         raise kind(f"{problem}: {reason(error)}. {advice}".rstrip()) from error
+
+
+def flush_or_discard(stream: TextIO | None) -> None:
+    """Empties a standard stream's buffer. What cannot be written would make Python exit with a failure."""
+    if stream is None or getattr(stream, "closed", False):
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "w") as null, open(os.dup(stream.fileno()), "w") as real:
+            os.dup2(null.fileno(), stream.fileno())
+            stream.flush()
+            os.dup2(real.fileno(), stream.fileno())
 
 
 def is_panic(error: BaseException) -> bool:

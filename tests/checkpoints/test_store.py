@@ -258,3 +258,29 @@ for n in itertools.count(start):
                 process.kill()
         assert store.latest(repair=True).step >= last_step
     assert not caplog.records
+
+
+def test_a_damaged_checkpoint_that_may_be_the_best_is_named_once(tmp_path, caplog):
+    damage(filled(tmp_path, [at(1, loss=1), at(2, loss=2)], lowest="loss"), 1, "checkpoint.json")
+    store = CheckpointStore(tmp_path)
+    assert (store.best_step(), store.best_step()) == (2, 2)
+    assert caplog.text.count("step_00000001/checkpoint.json is damaged") == 1
+
+
+def test_what_is_kept_follows_the_rule_through_random_saves_and_restarts(tmp_path):
+    rng, saved = random.Random(0), {}
+    for step in range(60):
+        if step % 25 == 0:
+            store = CheckpointStore(tmp_path, keep=2, lowest="loss")
+        saved[step] = loss, permanent, healthy = rng.random(), rng.random() < 0.3, rng.random() < 0.4
+        store.save(at(step, loss=loss), permanent=permanent, healthy=healthy)
+        store.wait()
+        sound = [it for it in saved if saved[it][2]]
+        kept = {
+            *list(saved)[-2:],
+            *sound[-2:],
+            min(saved, key=saved.get),
+            *(it for it in saved if saved[it][1]),
+        }
+        assert (store.steps(), store.newest_step()) == (sorted(kept), step)
+        assert store.healthy_step() == max(sound, default=None)

@@ -165,7 +165,8 @@ def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint(tmp_path, monkey
 def test_a_newer_format_is_refused_by_name(tmp_path):
     small_runs.loop(tmp_path, eval_tasks=None).run(1)
     manifest = tmp_path / "checkpoints/step_00000001/checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    # With the old checksum, another version would be damage.
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99, "checksum": 0}))
     with pytest.raises(CheckpointError, match="format version 99"):
         small_runs.loop(tmp_path)
     assert manifest.exists()

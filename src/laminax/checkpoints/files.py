@@ -32,11 +32,14 @@ def write_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> None:
     ...     read_checkpoint(folder).extras
     {'seen': (1, 2)}
     """
-    write_packed(Path(folder).expanduser().resolve(), pack(checkpoint))
+    packed, target = pack(checkpoint), atomic.destination(folder).resolve()
+    with writing(target):
+        atomic.make_folders(target.parent)
+    write_packed(target, packed)
 
 
 def write_packed(folder: Path, packed: Packed) -> None:
-    """`write_checkpoint`, for a checkpoint that is already checked."""
+    """`write_checkpoint`, once checked. It makes no parent, so a run that is moved gets no twin."""
     with writing(folder):
         for name in sorted(os.listdir(folder)) if folder.exists() else ():
             if name not in (MANIFEST, WEIGHTS, STATE, ".DS_Store"):
@@ -44,10 +47,10 @@ def write_packed(folder: Path, packed: Packed) -> None:
                     f"Cannot write a checkpoint to {folder}: that would delete {name}, which is no part of"
                     " one. Move it, or choose another folder."
                 )
-        with atomic.scratch_folder(folder) as scratch:
+        with atomic.scratch_folder(folder, parents=False) as scratch:
             write_safetensors(scratch / WEIGHTS, packed.weights)
             write_safetensors(scratch / STATE, packed.state)
-            atomic.write_bytes(scratch / MANIFEST, packed.manifest_text().encode())
+            atomic.write_bytes(scratch / MANIFEST, packed.manifest_text().encode(), parents=False)
             atomic.install(scratch, folder)
 
 
@@ -95,7 +98,7 @@ def save_file(path: PathLike, checkpoint: Checkpoint) -> None:
     ...     load_file(f"{folder}/model.safetensors").weights
     {'bias': array([1., 1.])}
     """
-    packed, target = pack(checkpoint), Path(path).expanduser().resolve()
+    packed, target = pack(checkpoint), atomic.destination(path).resolve()
     arrays = packed.weights | {STATE_PREFIX + name: array for name, array in packed.state.items()}
     with writing(path), atomic.scratch_folder(target) as scratch:
         write_safetensors(scratch / WEIGHTS, arrays, {_METADATA_KEY: packed.manifest_text()})

@@ -7,6 +7,7 @@ import re
 import shutil
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -40,13 +41,15 @@ class _Record:
     metrics: dict[str, float]
     permanent: bool
     best_by: dict[str, str]
+    healthy: bool
 
 
 class CheckpointStore:
     """Keeps a run's last `keep` checkpoints, the best by each named metric, and the permanent ones.
 
-    All of that is recorded in the checkpoints, so a store opened with no metric ranks as the run did. One
-    store may write to a run at a time, while any number read it.
+    It also keeps the last `keep` healthy ones, so a run that diverges never prunes its way back. All of that
+    is recorded in the checkpoints, so a store opened with no metric ranks as the run did. One store may
+    write to a run at a time, while any number read it.
 
     >>> import numpy as np, tempfile
     >>> with tempfile.TemporaryDirectory() as run:
@@ -63,28 +66,36 @@ class CheckpointStore:
     ) -> None:
         if not isinstance(keep, int) or keep < 1:
             raise ConfigError(f"The number of checkpoints to keep must be 1 or more, got {keep!r}.")
-        self.directory = Path(run_dir).expanduser().absolute() / "checkpoints"
+        self.directory = local_folder(run_dir) / "checkpoints"
         self.keep = keep
         self._best_by = {end: name for end, name in [("lowest", lowest), ("highest", highest)] if name}
         self._writer: threading.Thread | None = None
+        self._written = threading.Event()
         self._failures: list[CheckpointError] = []
         # Both by step, with the identity of the folder that they were true of.
         self._known_records: dict[int, tuple[object, _Record]] = {}
         self._known_damage: dict[int, object] = {}
+        # The steps that pruning must look at, with the state of the directory that they were true of.
+        self._recent: tuple[object, list[int]] | None = None
         weakref.finalize(self, _log_unseen, self._failures)
 
-    def save(self, checkpoint: Checkpoint, *, permanent: bool = False) -> None:
+    def save(self, checkpoint: Checkpoint, *, permanent: bool = False, healthy: bool = True) -> None:
         """Waits for the last write, then starts this one. Leave the arrays unchanged until it ends."""
         self.wait()
+        packed = pack(checkpoint)
+        packed.fields["healthy"] = bool(healthy)
+        with writing(self.folder(checkpoint.step)):
+            atomic.make_folders(self.directory)
+        self._written.clear()
         self._writer = threading.Thread(
-            target=self._write, args=(pack(checkpoint), permanent), name="laminax-checkpoint", daemon=False
+            target=self._write, args=(packed, permanent), name="laminax-checkpoint", daemon=False
         )
         self._writer.start()
 
     def wait(self) -> None:
         """Returns when the last checkpoint is on the disk, or raises the reason why it is not."""
         if self._writer is not None and self._writer.is_alive():
-            self._writer.join()
+            self._written.wait()  # After Ctrl-C in `join`, Python takes the thread for ended, and exits.
         self.check()
 
     def check(self) -> None:
@@ -101,6 +112,10 @@ class CheckpointStore:
                 return []
         return sorted({int(found[1] or found[2]) for found in map(_STEP_FOLDER.fullmatch, names) if found})
 
+    def newest_step(self) -> int | None:
+        """The last of `steps()`, at a cost that does not grow with the permanent checkpoints."""
+        return max(self._recent_steps(), default=None)
+
     def folder(self, step: int) -> Path:
         """The folder of a step, whether or not it exists."""
         return self.directory / f"step_{step:08d}"
@@ -108,6 +123,10 @@ class CheckpointStore:
     def best_step(self) -> int | None:
         """The best step by `lowest`, or else by `highest`. None if no checkpoint has such a metric."""
         return next(iter(self._best_steps(self._records(strict=True))), None)
+
+    def healthy_step(self) -> int | None:
+        """The newest step that was saved as healthy, if there is one."""
+        return max((step for step, record in self._records().items() if record.healthy), default=None)
 
     def latest(self, *, repair: bool = False, weights_only: bool = False) -> Checkpoint | None:
         """The newest whole checkpoint, or None if the run has none yet. Damaged ones are logged and skipped.
@@ -124,8 +143,8 @@ class CheckpointStore:
             try:
                 found = read_checkpoint(self.folder(step), weights_only=weights_only)
             except DamagedCheckpointError as error:
-                damaged[step], self._known_damage[step] = error, identity(self.folder(step))
-                logger.warning("Skipping the checkpoint of step %d. %s", step, error)
+                damaged[step] = error
+                self._report_damage(step, error)
             except CheckpointError:
                 if step in self.steps():  # Otherwise a live run has pruned it, and has a newer one.
                     raise
@@ -138,7 +157,20 @@ class CheckpointStore:
             self._repair(list(damaged))
         return found
 
+    def move_later(self, step: int, run_dir: Path) -> None:
+        """Moves the checkpoints after `step` into another run's folder on the same file system."""
+        self.wait()
+        self._repair([])
+        target = CheckpointStore(run_dir)
+        with writing(target.directory):
+            atomic.make_folders(target.directory)
+            for later in reversed([it for it in self.steps() if it > step]):
+                self.folder(later).rename(target.folder(later))
+            atomic.sync_folder(target.directory)
+            atomic.sync_folder(self.directory)
+
     def _repair(self, damaged: list[int]) -> None:
+        self._recent = None
         with writing(self.directory):
             for step in damaged:
                 self._set_aside(step)
@@ -150,35 +182,56 @@ class CheckpointStore:
     def _set_aside(self, step: int) -> None:
         folder = self.folder(step)
         names = (folder.with_name(f"{folder.name}.damaged-{n}") for n in count(1))
-        aside = atomic.locate(folder).rename(next(name for name in names if not name.exists()))
+        aside = atomic.locate(folder).rename(next(name for name in names if not os.path.lexists(name)))
         logger.warning("The damaged checkpoint of step %d is kept as %s.", step, aside)
 
     def _write(self, packed: Packed, permanent: bool) -> None:
         step = packed.fields["step"]
         try:
             with writing(self.folder(step)):
+                steps, self._recent = self._recent_steps(), None
                 try:
                     replaced = self._record(step)
                 except DamagedCheckpointError:
                     self._set_aside(step)
                     replaced = None
                 packed.fields["permanent"] = bool(permanent or (replaced and replaced.permanent))
-                packed.fields["best_by"] = self._ranking(self._records())
+                packed.fields["best_by"] = self._ranking(self._records(steps))
                 write_packed(self.folder(step), packed)
-                self._prune(step)
+                self._prune(step, sorted({*steps, step}))
         except CheckpointError as error:
             self._failures.append(error)
+        finally:
+            self._written.set()
 
-    def _prune(self, just_saved: int) -> None:
-        records = self._records()
-        kept = {just_saved, *sorted(records)[-self.keep :], *self._best_steps(records)}
-        for step, record in records.items():
-            if step not in kept and not record.permanent:
-                try:
+    def _prune(self, just_saved: int, steps: list[int]) -> None:
+        records = self._records(steps)
+        healthy = [step for step, record in records.items() if record.healthy]
+        kept = {just_saved, *list(records)[-self.keep :], *healthy[-self.keep :], *self._best_steps(records)}
+        for step in records.keys() - kept:
+            try:
+                if not records[step].permanent:
                     atomic.remove(self.folder(step))
-                except OSError as error:  # The new checkpoint is safe, so the run can go on.
-                    logger.warning("Cannot remove the old checkpoint %s: %s", self.folder(step), error)
-                self._known_records.pop(step, None)
+                steps.remove(step)  # A permanent one that has dropped out has no more say in what is kept.
+            except OSError as error:  # The new checkpoint is safe, so the run can go on.
+                logger.warning("Cannot remove the old checkpoint %s: %s", self.folder(step), error)
+            self._known_records.pop(step, None)
+        self._recent = self._directory_state(), steps
+
+    def _recent_steps(self) -> list[int]:
+        """`steps()`, perhaps without old permanent ones. It lists the directory only if others changed it."""
+        state, recent = self._directory_state(), self._recent
+        return recent[1] if recent and recent[0] == state else self.steps()
+
+    def _directory_state(self) -> object:
+        with reading(self.directory), suppress(FileNotFoundError):
+            status = self.directory.stat()
+            return status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_nlink, status.st_size
+        return None
+
+    def _report_damage(self, step: int, error: DamagedCheckpointError) -> None:
+        self._known_damage[step], self._recent = identity(self.folder(step)), None
+        logger.warning("Skipping the checkpoint of step %d. %s", step, error)
 
     def _record(self, step: int) -> _Record | None:
         folder = self.folder(step)
@@ -195,19 +248,23 @@ class CheckpointStore:
                     raise
                 continue
             metrics = nested.decode(manifest["metrics"], {})
-            record = _Record(metrics, manifest.get("permanent", False), manifest.get("best_by", {}))
+            permanent, healthy = manifest.get("permanent", False), manifest.get("healthy", True)
+            record = _Record(metrics, permanent, manifest.get("best_by", {}), healthy)
             self._known_records[step] = current, record
         return None
 
-    def _records(self, strict: bool = False) -> dict[int, _Record]:
+    def _records(self, steps: list[int] | None = None, strict: bool = False) -> dict[int, _Record]:
         """Oldest first. One that cannot be read is left out, so it neither counts as kept nor is pruned."""
         records = {}
-        for step in self.steps():
+        for step in self.steps() if steps is None else steps:
             try:
                 if record := self._record(step):
                     records[step] = record
-            except CheckpointError as error:
-                if strict and not isinstance(error, DamagedCheckpointError):
+            except DamagedCheckpointError as error:  # It may have been the best.
+                if self._known_damage.get(step) != identity(self.folder(step)):
+                    self._report_damage(step, error)
+            except CheckpointError:
+                if strict:
                     raise
         return records
 
@@ -222,6 +279,11 @@ class CheckpointStore:
             if ranked := [step for step, value in values.items() if not math.isnan(value)]:
                 best.append((min if end == "lowest" else max)(ranked, key=values.__getitem__))
         return best
+
+
+def local_folder(run_dir: PathLike) -> Path:
+    """A run's absolute path. A URL is refused, unless an older version made a local folder of it."""
+    return (Path(run_dir) if os.path.isdir(run_dir) else atomic.destination(run_dir)).expanduser().absolute()
 
 
 def _log_unseen(failures: list[CheckpointError]) -> None:

@@ -14,6 +14,7 @@ import typer
 import laminax
 from laminax.cli import inference, options, training
 from laminax.errors import LaminaxError, users_line
+from laminax.files import flush_or_discard
 
 __all__ = ["main"]
 
@@ -81,6 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        flush_or_discard(sys.stderr)
 
 
 def _message(error: BaseException) -> str:
@@ -95,6 +97,6 @@ def _message(error: BaseException) -> str:
 
 def _exit_with_failure() -> None:
     if (jax := sys.modules.get("jax")) and jax.distributed.is_initialized():
-        sys.stdout.flush()
+        flush_or_discard(sys.stdout)
         os._exit(1)  # An orderly exit would wait for the other processes, which are dead or waiting for this.
     sys.exit(1)

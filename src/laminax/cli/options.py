@@ -25,6 +25,10 @@ Imports = Annotated[
     list[Path] | None,
     typer.Option("--import", metavar="FILE", help="A Python file with your own configurables."),
 ]
+ResumeFrom = Annotated[
+    int | None,
+    typer.Option("--resume-from", metavar="STEP", help="Go on from this step, and set later ones aside."),
+]
 Encoding = Annotated[
     str | None,
     typer.Option("--encoding", metavar="NAME", help="Of the text files; by default it is detected."),
@@ -40,6 +44,11 @@ TextPair = Annotated[
 def given(**settings: Any) -> dict[str, Any]:
     """Those that the user gave, which leaves the others to gin and to the library's defaults."""
     return {name: value for name, value in settings.items() if value is not None}
+
+
+def resuming(bindings: list[str] | None, step: int | None) -> list[str]:
+    """The bindings, with the one that `--resume-from` stands for."""
+    return [*(bindings or ()), *([] if step is None else [f"trainer_lib.train.resume_from = {step}"])]
 
 
 def wrapped(text: str, stream: TextIO, indent: int = 2) -> str:

@@ -17,6 +17,7 @@ def train_command(
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
+    resume_from: options.ResumeFrom = None,
     coordinator: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")
     ] = None,
@@ -31,7 +32,7 @@ def train_command(
     from laminax.pipelines import training
     from laminax.supervised import hosts, train
 
-    training.configure(config, data or (), bindings or (), imports or (), encoding)
+    training.configure(config, data or (), options.resuming(bindings, resume_from), imports or (), encoding)
     if coordinator is not None and num_processes is not None and process_id is not None:
         hosts.join(coordinator, num_processes, process_id)
     elif (coordinator, num_processes, process_id) != (None, None, None):
@@ -66,6 +67,7 @@ def finetune_command(
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
+    resume_from: options.ResumeFrom = None,
 ) -> None:
     """Train a pretrained BERT on labelled texts, or resume its run.
 
@@ -74,7 +76,7 @@ def finetune_command(
     """
     from laminax.pipelines import finetune, training
 
-    training.configure(None, (), bindings or (), imports or ())
+    training.configure(None, (), options.resuming(bindings, resume_from), imports or ())
     flags = options.given(
         eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
     )

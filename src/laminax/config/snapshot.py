@@ -35,6 +35,8 @@ def _entries() -> dict[str, Any]:
             for argument, value in bound.items():
                 if selector == "gin.macro":
                     entries[scope] = value
+                elif argument == "resume_from" and selector.startswith("laminax."):
+                    continue  # It is a request for one start, and no setting of the run.
                 elif selector != "gin.constant":
                     entries[f"{scope}/{selector}.{argument}".lstrip("/")] = value
     return entries

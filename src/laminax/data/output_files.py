@@ -17,7 +17,7 @@ from laminax.files import failing_as
 @contextmanager
 def replacing(name: str) -> Iterator[io.BufferedIOBase]:
     """A file that takes this name when the block ends well; gzipped if the name ends in `.gz`."""
-    target = Path(os.path.realpath(name))
+    target = Path(os.path.realpath(atomic.destination(name)))
     with ExitStack() as stack:
         with writing(name):
             if target.exists() and not target.is_file():
@@ -37,6 +37,7 @@ def writing(name: str) -> AbstractContextManager[None]:
 
 def output_name(output_path: PathLike, input_path: PathLike | None) -> str:
     """The file to write, which must not be the one that is read."""
+    atomic.destination(output_path)
     name = os.path.expanduser(output_path)
     with suppress(OSError):
         if input_path is not None and os.path.samefile(os.path.expanduser(input_path), name):

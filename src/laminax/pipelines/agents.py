@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,4 +60,4 @@ def _save_gif(frames: list[Any], path: PathLike, frames_per_second: float) -> No
     film, duration = io.BytesIO(), max(1000 / frames_per_second, _SHORTEST_FRAME_MS)
     frames[0].save(film, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
     with writing(path):
-        atomic.write_bytes(Path(path).expanduser(), film.getvalue())
+        atomic.write_bytes(atomic.destination(path), film.getvalue())

@@ -34,7 +34,7 @@ def convert(
     Trax's files do not say which model they belong to, so `train.model` must be bound, in a gin file or in
     `overrides`. The run is at step 0 and has no optimizer slots. Returns the model.
     """
-    folder = RunFolder(output_dir).path.resolve()
+    folder = RunFolder(atomic.destination(output_dir)).path.resolve()
     if folder.is_dir() and any(folder.iterdir()):
         raise CheckpointError(f"{output_dir} is not empty. Choose a new folder for the converted run.")
     saved = read_any(checkpoint)
@@ -83,7 +83,7 @@ def export(run: PathLike, to: PathLike, *, format: str = "huggingface") -> None:
     """
     if format not in FORMATS:
         raise ConfigError(f'--format is one of {", ".join(FORMATS)}; got "{format}".')
-    if format == "jax" and os.path.lexists(os.path.expanduser(to)):
+    if os.path.lexists(atomic.destination(to)) and format == "jax":
         raise CheckpointError(f"{to} exists. Choose a new name for the file, or remove it.")
     checkpoint = (opened := Run.open(run)).read(opened.best_step())
     model = runs.load_checkpoint(opened, checkpoint)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from laminax import atomic
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
 from laminax.errors import ConfigError, DataError, did_you_mean, import_extra
@@ -54,10 +55,11 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-    output = Path(output_path).expanduser()
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(output, dpi=120)
+    output = atomic.destination(output_path)
+    if not any(output.parent.resolve() == RunFolder(run).path.resolve() for run in runs):
+        output = output.resolve()  # A link of the user's is followed, and one in a run is replaced.
+    with writing(output), atomic.replacing(output) as file:
+        figure.savefig(file, format=Path(output_path).suffix[1:] or "png", dpi=120)
     return names
 
 

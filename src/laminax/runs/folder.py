@@ -1,11 +1,15 @@
 """The folder of a run: its lock, its log and its small files."""
 
 import contextlib
+import itertools
 import json
+import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,54 +18,114 @@ import filelock
 from laminax import atomic
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import reading, writing
+from laminax.checkpoints.store import CheckpointStore, local_folder
+from laminax.data.tokenizer import FILE_NAME
 from laminax.errors import CheckpointError
+
+logger = logging.getLogger("laminax")
 
 Line = dict[str, Any]
 
 
 class RunFolder:
-    """Constructing one creates nothing."""
+    """Constructing one creates nothing. It writes through no link, and over no file that a new run finds."""
 
     CONFIG, RECORD, METRICS, LOCK = "config.gin", "run.json", "metrics.jsonl", ".lock"
+    _DESCRIPTION = CONFIG, RECORD, FILE_NAME
 
     def __init__(self, path: PathLike) -> None:
-        self.path = Path(path).expanduser().absolute()
+        self._name, self.path = path, local_folder(path)
         if self.path.exists() and not self.path.is_dir():
             raise CheckpointError(f"{path} is a file, so it cannot be a run's folder.")
+        self._is_locked = False
+        self._status: os.stat_result | None = None  # Of the folder, when it was last locked.
+        self._renamed: dict[Path, Path] = {}  # The files that were in a new run's way, and their new names.
+        self._owns_log = False
+        self._log_end: tuple[object, int] | None = None  # The log's state as we left it, and its last step.
+
+    # Holding it.
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other processes out. If the block fails before any checkpoint, it leaves no half-made run."""
-        was_there = self.path.exists()
-        # One object for each path in a process, which makes the lock re-entrant.
-        lock = filelock.FileLock(self.path.resolve() / self.LOCK, timeout=0, is_singleton=True)
+        """Keeps other processes out. If the block fails before any checkpoint, all is left as it was."""
+        if self._is_locked:
+            yield
+            return
+        atomic.destination(self._name)
+        if not (was_there := self.path.exists()):
+            self._require_in_place()
+        new = [it for it in (*self._DESCRIPTION, self.METRICS, self.LOCK) if not self._has(it)]
+        with self._lock():
+            try:
+                self._is_locked, self._status, self._renamed = True, self.path.stat(), {}
+                yield
+            except BaseException as error:
+                if isinstance(error, CheckpointError):
+                    self._require_in_place()  # That would be the true cause.
+                if self._is_in_place() and not self._has_checkpoint():
+                    self._undo(new, was_there)
+                raise
+            finally:
+                self._is_locked = False
+
+    def own(self, name: str) -> Path:
+        """The path of an entry that the run is about to write to or in, which must not be a link."""
+        self._require_in_place()
+        if (path := self.path / name).is_symlink():
+            raise CheckpointError(
+                f"{path} is a link, and a run writes nothing outside its folder. Remove the link, or put a "
+                "copy in its place. To keep the run on another disk, link the whole folder."
+            )
+        return path
+
+    def _lock(self) -> contextlib.AbstractContextManager[Any]:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            before = set(self.path.iterdir())
+            self._status = None
+            for name in (self.LOCK, self.METRICS, "checkpoints"):
+                self.own(name)
+            # One object for each path in a process, which makes the lock re-entrant.
+            lock = filelock.FileLock(self.path.resolve() / self.LOCK, timeout=0, is_singleton=True)
             try:
-                lock.acquire()
+                return lock.acquire()
             except filelock.Timeout:
                 raise CheckpointError(
                     f"Another process is training in {self.path}. Wait for it, or choose another folder."
                 ) from None
-        try:
-            yield
-        except BaseException:
-            if not any(self.path.glob("checkpoints/step_*")):
-                self._remove_what_is_new(before, was_there)
-            raise
-        finally:
-            lock.release()
 
-    def _remove_what_is_new(self, before: set[Path], was_there: bool) -> None:
+    def _is_in_place(self) -> bool:
+        try:
+            return self._status is None or os.path.samestat(self._status, self.path.stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    def _require_in_place(self) -> None:
+        if not self._is_in_place():
+            raise CheckpointError(
+                f"{self.path} was moved or deleted while the run was using it, so the run has stopped. To "
+                "resume from its last checkpoint, move it back or give its new name."
+            )
+
+    def _has(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)
+
+    def _has_checkpoint(self) -> bool:
+        return bool(CheckpointStore(self.path).steps())
+
+    def _undo(self, new: list[str], was_there: bool) -> None:
+        self._status, self._owns_log = None, False
         with contextlib.suppress(OSError):
-            for name in (self.CONFIG, self.RECORD, self.METRICS, self.LOCK, "tokenizer.json"):
-                if self.path / name not in before:
-                    (self.path / name).unlink(missing_ok=True)
+            for name in new:
+                (self.path / name).unlink(missing_ok=True)
+            for path, renamed in self._renamed.items():
+                renamed.replace(path)
+                renamed.unlink(missing_ok=True)  # Two names of one file survive a rename.
             with contextlib.suppress(FileNotFoundError):
                 (self.path / "checkpoints").rmdir()
             if not was_there:
                 self.path.rmdir()
+
+    # Its small files.
 
     def config_until(self, step: int) -> str:
         """The name that keeps the bindings used up to a step, once a resume has changed them."""
@@ -69,11 +133,12 @@ class RunFolder:
 
     def config_at(self, step: float) -> str:
         """The name of the file with the bindings that made a step."""
-        ends = (
-            re.fullmatch(r"config_until_(\d+)\.gin", path.name) for path in self.path.glob("config_until_*")
-        )
-        later = [int(found[1]) for found in ends if found and int(found[1]) >= step]
+        later = [end for end in self._config_ends() if end >= step]
         return self.config_until(min(later)) if later else self.CONFIG
+
+    def _config_ends(self) -> list[int]:
+        found = (re.fullmatch(r"config_until_(\d+)\.gin", it.name) for it in self.path.glob("config_until_*"))
+        return [int(it[1]) for it in found if it]
 
     def read_text(self, name: str) -> str | None:
         with reading(self.path / name):
@@ -81,24 +146,90 @@ class RunFolder:
             return path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
 
     def write_text(self, name: str, text: str) -> None:
-        """Replaces a file whole, or not at all."""
-        with writing(self.path / name):
-            atomic.write_bytes(self.path / name, text.encode())
+        """Replaces a file whole, or not at all. Before the first checkpoint, a different one is kept."""
+        self._write(name, text.encode())
+
+    def write_config(self, text: str) -> None:
+        """A new run also clears away the bindings of an earlier one, which would pass for its own."""
+        if not self._has_checkpoint():
+            for end in self._config_ends():
+                self._keep(self.config_until(end), remove=True)
+        self.write_text(self.CONFIG, text)
+
+    def write_tokenizer(self, tokenizer: Any) -> None:
+        """Writes what its `save` does. One that needs no file must not be mistaken for one that is there."""
+        is_foreign = self._has(FILE_NAME) and not self._has_checkpoint()
+        if tokenizer is None:  # The user's own pipeline may be reading the file, so it stays.
+            if is_foreign:
+                logger.warning("%s will be taken for this run's vocabulary.", self.path / FILE_NAME)
+            return
+        with writing(self.path / FILE_NAME), tempfile.TemporaryDirectory() as scratch:
+            tokenizer.save(Path(scratch))
+            saved = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+        for name, contents in saved.items():
+            self._write(name, contents)
+        if is_foreign and FILE_NAME not in saved:
+            self._keep(FILE_NAME, remove=True)
+
+    def _write(self, name: str, contents: bytes) -> None:
+        self._require_in_place()
+        with writing(path := self.path / name):
+            is_same = not path.is_symlink() and path.is_file() and path.read_bytes() == contents
+            if self._has(name) and not is_same and not self._has_checkpoint():
+                self._keep(name)
+            atomic.write_bytes(path, contents)
+
+    def _keep(self, name: str, remove: bool = False) -> None:
+        """Gives a file a second name, so that a kill before it is replaced still finds it under the first."""
+        path = self.path / name
+        kept = self._unused(lambda n: f"{path.stem}.old-{n}{path.suffix}")
+        with writing(kept):
+            try:
+                os.link(path, kept, follow_symlinks=False)
+            except (OSError, NotImplementedError):
+                path.rename(kept)
+            self._renamed.setdefault(path, kept)
+            if remove:
+                path.unlink(missing_ok=True)
+        logger.warning("%s was there before this run, and is kept as %s.", path, kept.name)
+
+    def _unused(self, name_of: Callable[[int], str]) -> Path:
+        return self.path / next(name for name in map(name_of, itertools.count(1)) if not self._has(name))
+
+    def go_back(self, step: int, store: CheckpointStore) -> Path:
+        """Moves all that follows `step` into a folder within, which is a run of its own, and returns that."""
+        aside, bindings = self._unused(lambda n: f"set_aside_{n}"), self.config_at(step)
+        configs = {end: self.config_until(end) for end in self._config_ends()}
+        with writing(aside):
+            aside.mkdir()
+            for name in filter(self._has, [*self._DESCRIPTION, self.METRICS, *configs.values()]):
+                shutil.copy2(self.path / name, aside, follow_symlinks=False)
+            store.move_later(step, aside)
+            for end in sorted((it for it in configs if it >= step), reverse=True):
+                if configs[end] == bindings:
+                    (self.path / bindings).replace(self.path / self.CONFIG)
+                else:
+                    (self.path / configs[end]).unlink()
+        self.rewind_log(step)
+        return aside
+
+    # Its log.
 
     def log(self, step: int, split: str, values: Mapping[str, float]) -> None:
         """Appends a line. JSON has no NaN or infinity, so those are written as null."""
         line = {"step": step, "split": split} | {
             name: value if math.isfinite(value) else None for name, value in values.items()
         }
-        with (
-            writing(self.path / self.METRICS),
-            (self.path / self.METRICS).open("a", encoding="utf-8") as file,
-        ):
-            file.write(json.dumps(line) + "\n")
+        path = self._own_log()
+        with writing(path):
+            was_known = self._ends_by(step)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+            self._log_end = (self._log_state(), step) if was_known else None
 
     def sync_log(self) -> None:
         """Puts the lines on the disk, so that none is lost that a checkpoint counts on."""
-        with writing(self.path / self.METRICS), (self.path / self.METRICS).open("a") as file:
+        with writing(path := self._own_log()), path.open("a") as file:
             os.fsync(file.fileno())
 
     def lines(self, up_to: float = math.inf) -> list[Line]:
@@ -112,10 +243,48 @@ class RunFolder:
         return lines
 
     def rewind_log(self, step: int) -> None:
-        """Drops the lines after `step`, which the run is about to write again."""
-        kept = "".join(json.dumps(line) + "\n" for line in self.lines(up_to=step))
-        if kept != (self.read_text(self.METRICS) or ""):
-            self.write_text(self.METRICS, kept)
+        """Drops the lines after `step`, which the run is about to write again. It reads them only once."""
+        with writing(self._own_log()):
+            if not self._ends_by(step):
+                text = self.read_text(self.METRICS) or ""
+                kept = "".join(f"{line}\n" for line in text.split("\n") if _outlasts(line, step))
+                if kept != text:
+                    atomic.write_bytes(self.path / self.METRICS, kept.encode())
+                self._log_end = self._log_state(), step
+
+    def _own_log(self) -> Path:
+        path = self.own(self.METRICS)
+        with writing(path):
+            if not self._owns_log and path.exists():
+                if path.stat().st_size and not self._has_checkpoint():
+                    self._keep(self.METRICS, remove=True)
+                elif path.stat().st_nlink > 1:  # A copy of the run shares it, as `cp -l` leaves them.
+                    atomic.write_bytes(path, path.read_bytes())
+        self._owns_log = True
+        return path
+
+    def _ends_by(self, step: int) -> bool:
+        """Whether the log is known, without reading it, to hold nothing after `step`."""
+        state = self._log_state()
+        return state is None or bool(self._log_end and self._log_end[0] == state and self._log_end[1] <= step)
+
+    def _log_state(self) -> object:
+        """None if it is empty."""
+        with contextlib.suppress(FileNotFoundError):
+            if (status := (self.path / self.METRICS).stat()).st_size:
+                return status.st_ino, status.st_size
+        return None
+
+
+def _outlasts(text: str, step: int) -> bool:
+    """Whether a line stays when the log goes back to `step`. Whole lines of the user's own all do."""
+    try:
+        line = json.loads(text)
+    except ValueError:
+        return False
+    with contextlib.suppress(TypeError, KeyError):
+        return not (isinstance(line["split"], str) and line["step"] > step)
+    return True
 
 
 def absolute(path: PathLike) -> str:

@@ -6,13 +6,14 @@ import contextlib
 import logging
 import math
 import os
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from laminax.arguments import PathLike, require_counts
-from laminax.checkpoints import Checkpoint, CheckpointStore, save_file
+from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint, save_file
 from laminax.checkpoints.store import read_any
-from laminax.errors import CheckpointError, ConfigError, DataError
+from laminax.errors import CheckpointError, ConfigError, DataError, LaminaxError, TrainingError
 from laminax.runs.folder import RunFolder
 from laminax.supervised import hosts, interrupts
 from laminax.supervised.callbacks import Progress, TrainingStepCallback
@@ -49,7 +50,13 @@ class BaseLoop(abc.ABC):
         n_checkpoints_to_keep: int = 3,
         callbacks: Sequence[Any] | None = None,
         progress: bool = True,
+        resume_from: int | None = None,
     ) -> None:
+        if resume_from is not None:
+            require_counts(type(self).__name__, least=0, resume_from=resume_from)
+            if output_dir is None:
+                raise ConfigError(f"resume_from is {resume_from}, but there is no output_dir to resume.")
+        self._resume_from = resume_from
         self.step, self.history = 0, History()
         self.folder = None if output_dir is None else RunFolder(output_dir)
         self.output_dir = None if output_dir is None else os.path.expanduser(output_dir)
@@ -65,7 +72,7 @@ class BaseLoop(abc.ABC):
         self._logged: dict[str, tuple[int, Mapping[str, float]]] = {}  # The newest line of each split.
         self._saved_step = self._final_step = self._newest_on_disk = 0
         self._stop_reason, self._is_eval_pending = "", False
-        self._interrupt = interrupts.Interrupt()
+        self._interrupt, self._is_writing = interrupts.Interrupt(), False
 
         is_log, is_eval = self._step_predicate("log_at", log_at), self._step_predicate("eval_at", eval_at)
         is_save = self._step_predicate("checkpoint_at", checkpoint_at)
@@ -119,6 +126,10 @@ class BaseLoop(abc.ABC):
     def _end_of_run(self) -> None:  # noqa: B027
         """Waits for the last step, and raises what went wrong in it."""
 
+    def _is_healthy(self) -> bool:
+        """False while the weights show signs of having diverged."""
+        return True
+
     def _agrees_to_stop(self, is_asked_here: bool) -> bool:
         """Whether to stop for a signal now. Several hosts must all give one answer."""
         return is_asked_here
@@ -133,21 +144,26 @@ class BaseLoop(abc.ABC):
     # What a user calls.
 
     def run(self, n_steps: int = 1) -> None:
-        """Takes `n_steps` more steps, and saves. SIGTERM and Ctrl-C save at the next step, then exit."""
+        """Takes `n_steps` more steps, and saves. Ctrl-C, SIGTERM and SIGHUP save the step, then exit."""
         require_counts("run", n_steps=n_steps, least=0)
         self._check_ahead(n_steps)
         for name in self._ranked_by:
             require_metric("Checkpoints are ranked by", name, self.metric_names)
         last_step, self._stop_reason = self.step + n_steps, ""
-        with hosts.reporting_lost_peers(), self._writing(), interrupts.deferred() as self._interrupt:
-            with self._running(last_step):
-                is_interrupted = self._run_to(last_step)
-            if self._stop_reason:
-                logger.warning("Stopped at step %d: %s.", self.step, self._stop_reason)
-            if is_interrupted or self._interrupt.received:
-                saved = " It is saved: run the same command to resume." if self.folder else ""
-                logger.warning("Interrupted at step %d.%s", self.step, saved)
-                self._interrupt.deliver()
+        try:
+            with self._writing():
+                with self._running(last_step):
+                    self._run_to(last_step)
+                if self._stop_reason:
+                    logger.warning("Stopped at step %d: %s.", self.step, self._stop_reason)
+                self._wait_for_save()
+                hosts.values_of_all(self.step)  # The other hosts wait here until the chief has saved.
+        except LaminaxError as error:
+            if not isinstance(error, CheckpointError) and (advice := self._way_back()):
+                if type(error) is TrainingError:
+                    raise TrainingError(f"{error} {advice}") from error
+                logger.warning("The weights seem to have diverged. %s", advice)
+            raise
 
     def run_until(self, step: int) -> None:
         """Trains until `step`, and evaluates there. A run that is already that far is left alone."""
@@ -175,13 +191,14 @@ class BaseLoop(abc.ABC):
         """Saves this step now. A `basename` other than Trax's "model" also writes `BASENAME.pkl.gz`."""
         if self.folder is None or self._store is None:
             raise CheckpointError("This loop has no output_dir to save to.")
-        with self._writing():
+        with contextlib.nullcontext() if self._is_writing else self._writing():
             self._saved_step = -1
             self._save()
             if basename not in (None, "model"):
                 checkpoint = self._checkpoint()
                 if hosts.is_chief():
-                    save_file(self.folder.path / f"{basename}.pkl.gz", checkpoint)
+                    save_file(self.folder.own(f"{basename}.pkl.gz"), checkpoint)
+            self._wait_for_save()
 
     def load_checkpoint(self, directory: PathLike | None = None, filename: str | None = None) -> None:
         """Goes to the newest checkpoint of a run, by default this one, or to the one called `filename`."""
@@ -194,7 +211,7 @@ class BaseLoop(abc.ABC):
 
     # The machinery.
 
-    def _run_to(self, last_step: int) -> bool:
+    def _run_to(self, last_step: int) -> None:
         is_interrupted = False
         if self._is_eval_pending:
             self.run_evals()
@@ -209,8 +226,9 @@ class BaseLoop(abc.ABC):
                 with contextlib.suppress(Exception):  # The first error is the one to report.
                     self._save()
             raise
+        if is_interrupted:  # The signal may have gone to another host.
+            self._interrupt.received = self._interrupt.received or signal.SIGTERM
         self._save()
-        return is_interrupted
 
     def _step_with_callbacks(self, step: int) -> None:
         due = [callback for callback in self.callbacks if callback.call_at(step)]
@@ -238,51 +256,112 @@ class BaseLoop(abc.ABC):
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        """Holds the folder, with its log cut back to this step, until the last checkpoint is on the disk."""
+        """Holds the folder, and holds signals back, until the last checkpoint is on the disk."""
+        self._interrupt = interrupts.Interrupt(self._report_interrupt)
+        with self._interrupt.deferred(), hosts.reporting_lost_peers(), self._holding_folder():
+            try:
+                self._is_writing = True
+                yield
+            except CheckpointError:
+                self._saved_step = -1  # So that the next chance to save is taken.
+                raise
+            finally:
+                self._is_writing = False
+                self._wait_for_save()
+
+    @contextlib.contextmanager
+    def _holding_folder(self) -> Iterator[None]:
+        """Locks the folder, and cuts its log back to this step."""
         if self.folder is None or self._store is None or not hosts.is_chief():
             yield
             return
         with self.folder.locked():
-            self._store.wait()
-            if (newest := max(self._store.steps(), default=0)) > max(self.step, self._newest_on_disk):
+            self._wait_for_save()
+            if (newest := self._store.newest_step() or 0) > max(self.step, self._newest_on_disk):
                 raise CheckpointError(
                     f"{self.folder.path} has moved on to step {newest} meanwhile. Make a new loop."
                 )
             if newest > self.step:
                 raise CheckpointError(
                     f"This loop is back at step {self.step}, but {self.folder.path} goes on to {newest}. "
-                    "Give it a new output_dir, so that the later checkpoints stay."
+                    "Give it a new output_dir, or use resume_from, so that the later checkpoints stay."
                 )
             self.folder.rewind_log(self.step)
-            try:
-                try:
-                    yield
-                finally:
+            yield
+
+    def _wait_for_save(self) -> None:
+        try:
+            with self._interrupt.saving():
+                if self._store:
                     self._store.wait()
-            except CheckpointError:
-                self._saved_step = -1  # So that the next chance to save is taken.
-                raise
+        except CheckpointError:
+            self._saved_step = -1
+            raise
+
+    def _report_interrupt(self, waits: bool) -> None:
+        """Names a step only if it is on the disk."""
+        for callback in self._after:
+            callback.on_run_end()  # The process may be about to end, with the bar hiding the cursor.
+        if self._store is None:
+            logger.warning("Interrupted at step %d.", self.step)
+            return
+        if waits:
+            with contextlib.suppress(CheckpointError):
+                self._store.wait()
+        again = "the same command" + (" without resume_from" if self._resume_from is not None else "")
+        if (newest := self._store.newest_step()) is None:
+            logger.warning("Interrupted before the first checkpoint.")
+        elif newest == self.step:
+            logger.warning("Interrupted at step %d. It is saved: run %s to resume.", newest, again)
+        else:
+            logger.warning("Interrupted without saving. Run %s to resume from step %d.", again, newest)
+
+    def _way_back(self) -> str:
+        """What to do about weights that have diverged; empty if they have not."""
+        if self._store is None or self._is_healthy():
+            return ""
+        if (step := self._store.healthy_step()) is None:
+            return "No healthy checkpoint was saved, so start again in another folder."
+        return (
+            f"The last healthy checkpoint is {self._store.folder(step)}. To go on from it, give "
+            f"--resume-from {step}, or resume_from={step} in Python."
+        )
 
     def _resume(self) -> None:
-        """Makes the callbacks, then goes on from the folder's newest whole checkpoint, if there is one."""
+        """Makes the callbacks, then goes on from the chosen checkpoint or the newest whole one, if any."""
         self.callbacks = [*self._before, *map(self._as_callback, self._given_callbacks), *self._after]
         for callback in self.callbacks:
             callback.loop = self
         if self.folder is None or self._store is None:
             return
-        checkpoint = None
-        if hosts.is_chief() and self.folder.path.exists():
-            with self.folder.locked():
-                checkpoint = self._store.latest(repair=True)
-        if (step := hosts.values_of_all(checkpoint.step if checkpoint else -1)[0]) >= 0:
-            checkpoint = checkpoint or self._store.latest()
-            if checkpoint is None or checkpoint.step != step:
-                raise CheckpointError(
-                    f"Process 0 has step {step}, but {self.folder.path} does not. Share the folder."
-                )
+        is_writer = hosts.is_chief() and self.folder.path.exists()
+        with self.folder.locked() if is_writer else contextlib.nullcontext():
+            if (checkpoint := self._checkpoint_to_resume(self._store, repair=is_writer)) is None:
+                return
             self._continue_from(checkpoint)
-            self._saved_step = self._newest_on_disk = step
-            logger.warning("Resuming %s from step %d.", self.output_dir, step)
+            self._saved_step = self._newest_on_disk = self.step
+            logger.warning("Resuming %s from step %d.", self.output_dir, self.step)
+            if is_writer and self._resume_from not in (None, self._store.newest_step()):
+                aside = self.folder.go_back(self.step, self._store)
+                logger.warning("The later checkpoints, and a copy of the log, are kept in %s.", aside)
+        if advice := self._way_back():
+            logger.warning("The weights of step %d may have diverged. %s", self.step, advice)
+
+    def _checkpoint_to_resume(self, store: CheckpointStore, repair: bool) -> Checkpoint | None:
+        checkpoint, step = None, self._resume_from
+        if step is None:
+            checkpoint = store.latest(repair=True) if repair else None
+            if (step := hosts.values_of_all(checkpoint.step if checkpoint else -1)[0]) < 0:
+                return None
+            if step not in store.steps():
+                raise CheckpointError(
+                    f"Process 0 has step {step}, but {store.directory.parent} does not. Share the folder."
+                )
+        elif step not in (steps := store.steps()):
+            raise CheckpointError(
+                f"{self.output_dir} has no checkpoint at step {step} to resume from. It has: {steps}."
+            )
+        return checkpoint or read_checkpoint(store.folder(step))
 
     def _continue_from(self, checkpoint: Checkpoint) -> None:
         self._restore(checkpoint)
@@ -307,11 +386,14 @@ class BaseLoop(abc.ABC):
     def _save(self) -> None:
         if self.folder is None or self._store is None or self._saved_step == self.step:
             return
-        checkpoint, self._saved_step = self._checkpoint(), self.step
-        if hosts.is_chief():
-            self.folder.sync_log()
-            self._store.save(checkpoint, permanent=self._is_permanent(self.step))
-            self._newest_on_disk = self.step
+        with self._interrupt.saving():
+            checkpoint = self._checkpoint()
+            if hosts.is_chief():
+                self.folder.sync_log()
+                self._store.save(
+                    checkpoint, permanent=self._is_permanent(self.step), healthy=self._is_healthy()
+                )
+            self._saved_step = self._newest_on_disk = self.step
 
     def _log_training(self) -> None:
         self._log("train", self._training_values())

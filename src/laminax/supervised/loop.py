@@ -58,6 +58,7 @@ class Loop(Trainer):
         model_axis_size: How many devices share each row of a batch.
         ema_decay: Evaluate a moving average of the weights that decays by this factor at each step.
         max_skipped_steps: A step whose loss or gradient is not finite is skipped; this many in a row stop.
+        resume_from: Go on from this step's checkpoint, and set the later ones aside. By default, the newest.
     """
 
     def __init__(
@@ -86,6 +87,7 @@ class Loop(Trainer):
         ema_decay: float | None = None,
         max_skipped_steps: int = 5,
         progress: bool = True,
+        resume_from: int | None = None,
     ) -> None:
         self.tasks = [tasks] if isinstance(tasks, TrainTask) else list(tasks)
         self.eval_tasks = [eval_tasks] if isinstance(eval_tasks, EvalTask) else list(eval_tasks or ())
@@ -102,6 +104,7 @@ class Loop(Trainer):
             n_checkpoints_to_keep=n_checkpoints_to_keep,
             callbacks=callbacks,
             progress=progress,
+            resume_from=resume_from,
         )
         self._model, self._eval_model = model, eval_model
         self._which_task = which_task or (lambda step: step % len(self.tasks))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,8 @@ from laminax.layers.base import side_outputs
 from laminax.supervised.feeds import Batch
 from laminax.supervised.objective import count_rows
 from laminax.supervised.step import Hyperparameters, Report, Statistics, TrainStep
+
+_EXPLOSION = 100  # A loss or a norm that grows by this factor has diverged.
 
 
 @dataclasses.dataclass
@@ -37,11 +40,31 @@ class Tally:
         return first | self.latest | means | ({"skipped_steps": self.n_skipped} if self.n_skipped else {})
 
 
+@dataclasses.dataclass
+class Health:
+    """Tells weights that have diverged, which may be huge and still finite."""
+
+    weights_l2: float
+    first_loss: float | None = None
+    has_exploded: bool = False
+
+    def observe(self, loss: float, weights_l2: float) -> None:
+        """The loss is of the weights before the update, so only their norm can speak for those after it."""
+        self.first_loss = loss if self.first_loss is None else self.first_loss
+        self.has_exploded = not (
+            loss < _EXPLOSION * max(abs(self.first_loss), 1)
+            and weights_l2 < _EXPLOSION * max(self.weights_l2, 1)
+        )
+        self.weights_l2 = weights_l2
+
+
 class StepMonitor:
     def __init__(
         self, step: TrainStep, schedule: Callable[[int], float] | None, max_skipped_steps: int
     ) -> None:
         self.step, self.tally = step, Tally()
+        n_weights = sum(weight.size for weight in step.objective.layer.named_weights().values())
+        self._health = Health(math.sqrt(n_weights))  # Until a step has measured them, take each for 1.
         self.schedule: Any = schedule
         self.optimizer_name, self._max_skipped_steps = type(step.optimizer).__name__, max_skipped_steps
         self._uses_dropout = (False,) * len(step.dropouts)  # A rate that has always been zero costs nothing.
@@ -51,6 +74,10 @@ class StepMonitor:
                 "A schedule cannot reach this Optax transformation's learning rate. Build it with "
                 "optax.inject_hyperparams, or give it Optax's own schedule and set lr_schedule to None."
             )
+
+    @property
+    def is_healthy(self) -> bool:
+        return not (self._health.has_exploded or self.tally.n_skipped_in_a_row)
 
     def hyperparameters(self, step: int) -> Hyperparameters:
         params = self._opt_params() | ({"learning_rate": float(self.schedule(step))} if self.schedule else {})
@@ -73,6 +100,7 @@ class StepMonitor:
                 "weights_l2": found.weights_l2,
             }
             tally.n_skipped_in_a_row = 0
+            self._health.observe(found.loss_sum / found.n_applied, found.weights_l2)
         for name, totals in report.logged.items():
             tally.add(name, *np.asarray(totals))
         if found.n_applied < found.n_updates:
@@ -110,6 +138,7 @@ class StepMonitor:
             "optimizer": self.optimizer_name,
             "schedule": self.schedule.get_state() if hasattr(self.schedule, "get_state") else None,
             "tally": dataclasses.asdict(self.tally),
+            "health": dataclasses.asdict(self._health),
             # Only those changed while it ran: the others should follow the config, if that has changed.
             "hyperparameters": {
                 name: it for name, it in self._settings().items() if it != self._as_built.get(name)
@@ -120,6 +149,7 @@ class StepMonitor:
         if state["schedule"] is not None and hasattr(self.schedule, "set_state"):
             self.schedule.set_state(state["schedule"])
         self.tally, changed = Tally(**state["tally"]), state["hyperparameters"]
+        self._health = Health(**state["health"]) if "health" in state else self._health
         self.step.optimizer.opt_params.update({it: changed[it] for it in self._opt_params() if it in changed})
         for index, layer in enumerate(self.step.dropouts):
             layer.rate = changed.get(f"dropout_{index}", layer.rate)

@@ -48,6 +48,9 @@ class Trainer(BaseLoop):
     def _publish(self) -> None:
         self._sync.publish()
 
+    def _is_healthy(self) -> bool:
+        return all(monitor.is_healthy for monitor in self._monitors)
+
     def _training_values(self) -> dict[str, float]:
         return {
             f"task_{index}/{name}" if index else name: value

@@ -16,7 +16,7 @@ from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable, parsing, snapshot
 from laminax.data import Inputs, batcher
-from laminax.data.tokenizer import FILE_NAME, Tokenizer
+from laminax.data.tokenizer import FILE_NAME, ByteTokenizer, Tokenizer
 from laminax.errors import CheckpointError, ConfigError, as_list
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
 from laminax.layers.base import frames, tree
@@ -89,6 +89,7 @@ def train(
     callbacks: Sequence[Any] | None = None,
     agent: Callable[..., BaseLoop] | None = None,
     loop_fn: Callable[..., Loop] | None = None,
+    resume_from: int | None = None,
 ) -> Any:
     """Trains until step `steps`, from whatever `output_dir` already holds, and returns the loop.
 
@@ -104,6 +105,7 @@ def train(
         checkpoint_frequency: By default, `eval_frequency`.
         agent: A reinforcement learner, which brings its own model, data and optimizer.
         loop_fn: Takes the place of `Loop`, as a subclass of it may.
+        resume_from: Go on from this step, and set the later checkpoints aside.
     """
     require_counts("train", steps=steps, least=0)
     saves_every = eval_frequency if checkpoint_frequency is None else checkpoint_frequency
@@ -124,6 +126,7 @@ def train(
         "checkpoint_high_metric": checkpoint_highest,
         "random_seed": random_seed,
         "callbacks": callbacks,
+        "resume_from": resume_from,
     }
     settings = {name: value for name, value in settings.items() if value is not None}  # Leaves them to gin.
 
@@ -148,6 +151,7 @@ def train(
         except CheckpointError:
             _report_changes(old_config, snapshot.text(given_in_python))
             raise
+        old_config = old_config and folder.read_text(folder.CONFIG)  # Going back restores that step's.
         for scope, selector, argument in bindings.unused():
             key = scope if selector == "gin.macro" else f"{selector.rpartition('.')[2]}.{argument}"
             logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
@@ -274,6 +278,7 @@ def _describe_run(
     kept_as = folder.config_until(loop.step)
     if old_config and _report_changes(old_config, new_config) and folder.read_text(kept_as) is None:
         folder.write_text(kept_as, old_config)
-    folder.write_text(folder.CONFIG, new_config)
-    if (tokenizer := getattr(data, "tokenizer", None)) is not None:
-        tokenizer.save(folder.path)
+    folder.write_config(new_config)
+    tokenizer = getattr(data, "tokenizer", None)
+    reads_bytes = tokenizer is None and bindings.referent(f"{TRAIN}.inputs") == "laminax.data.text_inputs"
+    folder.write_tokenizer(ByteTokenizer() if reads_bytes else tokenizer)

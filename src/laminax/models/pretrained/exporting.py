@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,7 +32,7 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
             "Only a model from from_pretrained, with a head chosen by name, has a form that Hugging Face "
             "knows. Any model can be written with save_jax_export."
         )
-    description, folder = model.description, Path(folder).expanduser().resolve()
+    description, folder = model.description, atomic.destination(folder).resolve()
     _require_unchanged(model)
     generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": tokenizer.max_length}
     files = {
@@ -132,7 +131,7 @@ def save_jax_export(
     exported = jax.export.export(jax.jit(run), platforms=platforms)(
         *([inputs] if model.n_in == 1 else inputs)
     )
-    path = Path(path).expanduser()
+    path = atomic.destination(path)
     with writing(path):
         atomic.write_bytes(path, exported.serialize())
 

@@ -4,9 +4,10 @@ import contextlib
 import datetime
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from laminax.files import flush_or_discard
 from laminax.supervised.callbacks.base import TrainingStepCallback
 
 _SECONDS_BETWEEN_REDRAWS = 0.1
@@ -23,7 +24,9 @@ class Progress(TrainingStepCallback):
     def on_run_begin(self, last_step: int) -> None:
         self._last_step, self._first_step, self._drawn_at = last_step, self.loop.step + self.loop.stride, 0.0
         self._started_at: float | None = None
-        if sys.stdout.isatty():
+        with _optional_output():
+            if sys.stdout is None or not sys.stdout.isatty():
+                return
             from rich import progress
 
             count = progress.TextColumn("step {task.completed:,}/{task.total:,}")
@@ -56,12 +59,13 @@ class Progress(TrainingStepCallback):
             *_shown(values),
             *(self._time_left(step) if split == "train" else ()),
         ]
-        with contextlib.suppress(BrokenPipeError):  # A reader that has gone is no reason to stop training.
+        with _optional_output():
             print("  ".join(parts), flush=True)
 
     def on_run_end(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with _optional_output():
+                self._bar.stop()
         self._bar = self._last_step = None
 
     def _time_left(self, step: int) -> list[str]:
@@ -69,6 +73,15 @@ class Progress(TrainingStepCallback):
             return []
         seconds = (time.monotonic() - self._started_at) / (step - self._first_step) * (self._last_step - step)
         return [f"{datetime.timedelta(seconds=max(round(seconds), 0))} left"]
+
+
+@contextlib.contextmanager
+def _optional_output() -> Iterator[None]:
+    """A reader that has gone, or a full disk under stdout, is no reason to stop training."""
+    try:
+        yield
+    except (OSError, ValueError):
+        flush_or_discard(sys.stdout)
 
 
 def _shown(values: Mapping[str, float]) -> list[str]:

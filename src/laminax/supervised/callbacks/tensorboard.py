@@ -1,5 +1,6 @@
 """Files that TensorBoard shows: curves, and profiles."""
 
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,10 @@ from laminax.supervised import hosts
 from laminax.supervised.callbacks.base import TrainingStepCallback
 
 
-def _folder(callback: TrainingStepCallback, name: str) -> str:
+def _folder(callback: TrainingStepCallback, name: str) -> Path:
     if callback.loop.output_dir is None:
         raise ConfigError(f"{type(callback).__name__} writes to the run's folder, so give an output_dir.")
-    return str(Path(callback.loop.output_dir) / name)
+    return callback.loop.folder.own(name)
 
 
 @configurable
@@ -30,8 +31,13 @@ class TensorBoard(TrainingStepCallback):
 
     def on_run_begin(self, last_step: int) -> None:
         folder = _folder(self, "tensorboard")
-        if hosts.is_chief():  # purge_step hides what a killed run logged after its last checkpoint.
-            self._writer = self._library.SummaryWriter(folder, purge_step=self.loop.step + 1)
+        if hosts.is_chief():
+            self._writer = self._library.SummaryWriter(
+                str(folder),
+                purge_step=self.loop.step + 1,  # Hides what a killed run logged after its last checkpoint.
+                # The library names a file by the second, and writes over any that has the name.
+                filename_suffix=f".{time.time_ns()}",
+            )
 
     def on_log(self, step: int, split: str, values: Mapping[str, float]) -> None:
         for name, value in values.items() if self._writer else ():
@@ -57,6 +63,8 @@ class Profile(TrainingStepCallback):
 
     def on_run_begin(self, last_step: int) -> None:
         self._folder = _folder(self, "profile")
+        for path in self._folder.rglob("*"):  # The profiler writes some levels down.
+            self.loop.folder.own(str(path.relative_to(self._folder.parent)))
 
     def call_at(self, step: int) -> bool:
         return step >= self._first_step and step - self.loop.stride < self._last_step
@@ -64,7 +72,7 @@ class Profile(TrainingStepCallback):
     def on_step_begin(self, step: int) -> None:
         if not self._is_tracing:
             jax.block_until_ready(self.loop.state)
-            jax.profiler.start_trace(self._folder)
+            jax.profiler.start_trace(str(self._folder))
             self._is_tracing = True
 
     def on_step_end(self, step: int) -> None:
