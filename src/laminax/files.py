@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from laminax.arguments import PathLike
 from laminax.errors import LaminaxError
 
 MAX_EXPANSION = 100  # Weights, texts and sheets unpack to between 1 and 30 times their size.
@@ -59,7 +58,7 @@ def reason(error: BaseException) -> str:
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__)[:300].rstrip(".")
 
 
-def unpacking_limit(path: PathLike) -> int:
+def unpacking_limit(path: str | os.PathLike[str]) -> int:
     """The most bytes that a file may unpack to, where they are all held in memory."""
     return max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * os.path.getsize(path))
 
