@@ -284,3 +284,12 @@ def test_what_is_kept_follows_the_rule_through_random_saves_and_restarts(tmp_pat
         }
         assert (store.steps(), store.newest_step()) == (sorted(kept), step)
         assert store.healthy_step() == max(sound, default=None)
+
+
+def test_a_store_whose_run_has_moved_makes_no_second_folder(tmp_path):
+    store = filled(tmp_path / "run", [1])
+    (tmp_path / "run").rename(tmp_path / "moved")
+    store.save(at(2))
+    with pytest.raises(CheckpointError, match="step_00000002: No such file"):
+        store.wait()
+    assert os.listdir(tmp_path) == ["moved"]

@@ -47,7 +47,7 @@ class _Record:
 class CheckpointStore:
     """Keeps a run's last `keep` checkpoints, the best by each named metric, and the permanent ones.
 
-    It also keeps the last `keep` healthy ones, so a run that diverges never prunes its way back. All of that
+    It also keeps the last `keep` healthy ones, so a run that diverges can always go back. All of that
     is recorded in the checkpoints, so a store opened with no metric ranks as the run did. One store may
     write to a run at a time, while any number read it.
 
@@ -85,7 +85,9 @@ class CheckpointStore:
         packed = pack(checkpoint)
         packed.fields["healthy"] = bool(healthy)
         with writing(self.folder(checkpoint.step)):
-            atomic.make_folders(self.directory)
+            # A run's folder that has gone since the last save was moved, and must get no twin.
+            if self._writer is None or self.directory.parent.is_dir():
+                atomic.make_folders(self.directory)
         self._written.clear()
         self._writer = threading.Thread(
             target=self._write, args=(packed, permanent), name="laminax-checkpoint", daemon=False

@@ -249,7 +249,7 @@ class RunFolder:
                 text = self.read_text(self.METRICS) or ""
                 kept = "".join(f"{line}\n" for line in text.split("\n") if _outlasts(line, step))
                 if kept != text:
-                    atomic.write_bytes(self.path / self.METRICS, kept.encode())
+                    atomic.write_bytes(self.path / self.METRICS, kept.encode(), parents=False)
                 self._log_end = self._log_state(), step
 
     def _own_log(self) -> Path:

@@ -129,6 +129,16 @@ def test_a_stopped_run_resumes_to_the_same_weights_without_its_model(trained, tm
 
 
 @pytest.mark.slow
+def test_going_back_to_a_step_ends_at_the_same_weights(tiny_bert, laminax, tmp_path):
+    moods, run = write_csv(tmp_path / "moods.csv", ["text", "label"], MOODS), tmp_path / "run"
+    command = "finetune", tiny_bert, "--train", moods, "--epochs", 2, "--output-dir", run
+    laminax(*command)
+    first, last = CheckpointStore(run).steps()
+    assert f"from step {first}." in laminax(*command, "--resume-from", first)
+    np.testing.assert_equal(*(Run.open(it).read(last).weights for it in (run, run / "set_aside_1")))
+
+
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(tiny_bert, tmp_path):
     moods = write_csv(tmp_path / "moods.csv", ["text", "label"], MOODS)
     command = (

@@ -278,6 +278,8 @@ class Layer(Node):
 def _nth_key(seed: jax.Array | np.ndarray, number: int) -> jax.Array:
     """The first call after `rng` is set gets that very key."""
     return random.derive(seed, number) if number else jax.numpy.asarray(seed)
+
+
 def to_list(outputs: Any) -> Any:
     """Outputs as Python lists, for printing and comparing."""
     return [to_list(output) for output in outputs] if isinstance(outputs, tuple | list) else outputs.tolist()
