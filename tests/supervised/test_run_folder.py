@@ -167,13 +167,15 @@ def test_links_in_place_of_small_files_are_replaced_and_a_linked_folder_is_fine(
     outside, folder = tmp_path / "outside", shutil.copytree(trained, tmp_path / "run")
     outside.mkdir()
     (folder / "curves.png").write_text("precious")
-    for name in ("config.gin", "run.json", "curves.png", "checkpoints/step_00000001"):
+    (folder / "config.gin").symlink_to((folder / "config.gin").rename(folder / "mine.gin"))
+    for name in ("curves.png", "checkpoints/step_00000001"):
         (folder / name).symlink_to((folder / name).rename(outside / name.replace("/", "_")))
     (outside / "log").hardlink_to(folder / "metrics.jsonl")
     (tmp_path / "alias").symlink_to(folder)
     before = contents(outside)
     assert (train(tmp_path / "alias", steps=6), run("plot", tmp_path / "alias")) == (0, 0)
     assert contents(outside) == before
+    assert (folder / "mine.gin").read_text() == (trained / "config.gin").read_text()
     assert not any(it.is_symlink() for it in folder.rglob("*"))
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
 

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from laminax.arguments import PathLike, require_counts
 from laminax.checkpoints import Checkpoint, CheckpointStore, read_checkpoint, save_file
 from laminax.checkpoints.store import read_any
+from laminax.config import trust
 from laminax.errors import CheckpointError, ConfigError, DataError, LaminaxError, TrainingError
 from laminax.runs.folder import RunFolder
 from laminax.supervised import hosts, interrupts
@@ -36,6 +37,8 @@ class BaseLoop(abc.ABC):
 
     stride = 1  # How far one `_take_step` moves `step`.
     metric_names: list[str] | None = None  # Of an "eval" line, if they are known beforehand.
+    # A run's config cannot bind these; see `config.trust`.
+    _IGNORED_ON_OPENING = ("output_dir", "callbacks", "resume_from")
 
     def __init__(
         self,
@@ -52,6 +55,10 @@ class BaseLoop(abc.ABC):
         progress: bool = True,
         resume_from: int | None = None,
     ) -> None:
+        if trust.current_purpose() and output_dir is not None:
+            raise ConfigError(
+                f"Opening a run writes nothing, but its config gives a loop the folder {output_dir}."
+            )
         if resume_from is not None:
             require_counts(type(self).__name__, least=0, resume_from=resume_from)
             if output_dir is None:

@@ -15,9 +15,10 @@ from laminax.config import configurable
 from laminax.errors import ConfigError
 from laminax.layers import BatchNorm, Dropout, Layer
 from laminax.layers.base import loading, tree
+from laminax.layers.freezing import unfrozen_layers
 from laminax.supervised import hosts
 from laminax.supervised.base_loop import Cadence
-from laminax.supervised.evaluation import Evaluator
+from laminax.supervised.evaluation import Evaluator, note_decisions
 from laminax.supervised.monitor import Speedometer, StepMonitor
 from laminax.supervised.objective import Objective
 from laminax.supervised.sharding import Placement, Rules
@@ -107,8 +108,8 @@ class Loop(Trainer):
             resume_from=resume_from,
         )
         eval_model = None if eval_model is model else eval_model
-        self._model, self._eval_model = model, eval_model
-        self._eval_copies: Any = None  # Of the model's layers, once `eval_model` has been asked for.
+        self._model, self._eval_model = model, eval_model or tree.eval_view(model)
+        self._published_step = 0
         _set_modes(model, eval_model)
         self._which_task = which_task or (lambda step: step % len(self.tasks))
         self._placement = Placement(n_devices, model_axis_size, sharding)
@@ -140,20 +141,20 @@ class Loop(Trainer):
         self._unread: list[tuple[Any, ...]] = []
         self._is_asked_to_stop = False
         self._resume()
+        note_decisions(self._evaluators, self._ranked_by, self.callbacks)
 
     @property
     def eval_model(self) -> Layer:
         """The `eval_model` that was given, or else the model in `eval` mode, with the current weights."""
-        if self._eval_model is None and self._eval_copies is None:
-            self._eval_copies = tree.copies_of(self._model)
-            tree.set_eval_mode(self._eval_copies[id(self._model)])
         self._publish()
-        return self._eval_model or self._eval_copies[id(self._model)]
+        return self._eval_model
 
     def _publish(self) -> None:
         super()._publish()
-        for layer in tree.layers(self._model) if self._eval_copies else ():
-            self._eval_copies[id(layer)]._stored = layer._stored
+        if self._published_step != self.step:
+            self._published_step = self.step
+            for model in (self._model, self._eval_model):
+                tree.set_steps_trained(model, self.step)
 
     def status(self) -> Mapping[str, float]:
         recent = {**self._logged.get("train", (0, {}))[1], **self._monitors[0].tally.values()}
@@ -165,6 +166,7 @@ class Loop(Trainer):
     def _check_ahead(self, n_steps: int) -> None:
         if len(self.tasks) == 1:
             self.tasks[0].feed.require(n_steps)
+        _set_modes(self._model, None)  # `fit` or `load` may have left it in `eval` mode.
         self._is_asked_to_stop = False
         self._speed.reset()
 
@@ -267,9 +269,10 @@ def _check_arguments(model: Any, eval_model: Any, tasks: list[Any]) -> None:
 
 
 def _set_modes(model: Layer, eval_model: Layer | None) -> None:
+    model._call_mode, unfrozen = None, unfrozen_layers(model)
     for layer in tree.layers(model):
-        if layer._trains_again:
-            layer._built_mode, layer._trains_again = "train", False
+        if layer._was_in_train_mode and id(layer) in unfrozen:
+            layer._built_mode, layer._was_in_train_mode = "train", False
     for layer, path in tree.walk(eval_model) if eval_model else ():
         if layer.mode == "train" and (
             isinstance(layer, BatchNorm) or (isinstance(layer, Dropout) and layer.rate)

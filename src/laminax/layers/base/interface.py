@@ -74,7 +74,7 @@ class Layer(Node):
             return
         policy.check(mode)
         for layer in tree.layers(self):
-            layer._mode, layer._trains_again = mode, False
+            layer._mode, layer._call_mode, layer._was_in_train_mode = mode, None, False
 
     @property
     def weights(self) -> Tree:
