@@ -70,7 +70,9 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
                     )
         axes.grid(alpha=0.3)
         if axes.lines:
-            axes.legend()
+            legend = axes.legend(axes.lines, ["label"] * len(axes.lines))
+            for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+                text.set(text=line.get_label(), parse_math=False)  # Matplotlib reads "_" and "$" as markup.
     output = atomic.destination(output_path)
     if not any(output.parent.resolve() == RunFolder(run).path.resolve() for run in runs):
         output = output.resolve()  # A link of the user's is followed, and one in a run is replaced.
