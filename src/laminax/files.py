@@ -3,10 +3,10 @@
 import os
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
-from laminax.arguments import PathLike
 from laminax.errors import LaminaxError
 
 MAX_EXPANSION = 100  # Weights, texts and sheets unpack to between 1 and 30 times their size.
@@ -34,6 +34,19 @@ def failing_as(
         raise kind(f"{problem}: {reason(error)}. {advice}".rstrip()) from error
 
 
+def flush_or_discard(stream: TextIO | None) -> None:
+    """Empties a standard stream's buffer. What cannot be written would make Python exit with a failure."""
+    if stream is None or getattr(stream, "closed", False):
+        return
+    try:
+        stream.flush()
+    except OSError:
+        with suppress(OSError), open(os.devnull, "w") as null, open(os.dup(stream.fileno()), "w") as real:
+            os.dup2(null.fileno(), stream.fileno())
+            stream.flush()
+            os.dup2(real.fileno(), stream.fileno())
+
+
 def is_panic(error: BaseException) -> bool:
     """Libraries in Rust raise this for some bad input. It is no `Exception`, and cannot be imported."""
     return type(error).__name__ == "PanicException"
@@ -57,7 +70,7 @@ def require_file_inside(folder: Path, path: Path, kind: type[LaminaxError]) -> N
         raise kind(f"{path} is missing, or is not an ordinary file.")
 
 
-def unpacking_limit(path: PathLike) -> int:
+def unpacking_limit(path: str | os.PathLike[str]) -> int:
     """The most bytes that a file may unpack to, where they are all held in memory."""
     return max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * os.path.getsize(path))
 

@@ -5,6 +5,7 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -167,3 +168,21 @@ def test_an_edited_model_goes_to_the_pipelines_but_not_to_hugging_face():
     np.testing.assert_allclose(np.load("edited.npy"), -np.load("plain.npy"), atol=1e-6)
     with pytest.raises(CheckpointError, match="block_0/feed_forward_norm has been replaced"):
         models.save_pretrained(edited, tokenizer, "exported")
+
+
+def test_only_a_plain_dense_layer_can_be_replaced_before_an_export():
+    model, tokenizer = models.from_pretrained(samples.write_bert(Path("bert")), "embedding")
+    for pattern, new in [("feed_forward_norm", tl.LayerNorm(epsilon=1.0)), ("gelu_0", tl.Relu())]:
+        with pytest.raises(CheckpointError, match=f"{pattern} has been replaced"):
+            models.save_pretrained(tl.replace(model, pattern, lambda _, new=new: new), tokenizer, "exported")
+    models.save_pretrained(tl.replace(model, "query", lambda it: tl.Dense(it.n_units)), tokenizer, "exported")
+    exported, _ = models.from_pretrained("exported", "embedding")
+    np.testing.assert_equal(*(jax.device_get(it.named_weights()) for it in (exported, model)))
+
+
+def test_embed_writes_the_width_that_an_edited_head_gives():
+    model, tokenizer = models.from_pretrained(samples.write_bert(Path("bert")), "embedding")
+    edited = tl.replace(model, "head", lambda head: [head, tl.Dup(), tl.Concatenate()])
+    for name, it in (("plain.npy", model), ("edited.npy", edited)):
+        pipelines.embed((it, tokenizer), "moods.csv", name)
+    np.testing.assert_allclose(np.load("edited.npy"), np.tile(np.load("plain.npy"), 2), atol=1e-6)

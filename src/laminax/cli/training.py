@@ -17,6 +17,7 @@ def train_command(
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
+    resume_from: options.ResumeFrom = None,
     choices: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,10 +38,12 @@ def train_command(
     from laminax.pipelines import sweep, training
     from laminax.supervised import hosts, train
 
-    training.configure(config, data or (), bindings or (), imports or (), encoding)
+    training.configure(config, data or (), options.resuming(bindings, resume_from), imports or (), encoding)
     if choices:
         if (coordinator, num_processes, process_id) != (None, None, None):
             raise ConfigError("--sweep trains in one process, so it cannot use --coordinator.")
+        if resume_from is not None:
+            raise ConfigError("--resume-from names a step of one run, so it cannot be used with --sweep.")
         print(table := sweep(output_dir, choices))
         if failed := [row["run"] for row in table.rows if "error" in row]:
             raise TrainingError(f"These runs did not finish: {', '.join(failed)}.")
@@ -84,6 +87,7 @@ def finetune_command(
     bindings: options.Bindings = None,
     imports: options.Imports = None,
     encoding: options.Encoding = None,
+    resume_from: options.ResumeFrom = None,
 ) -> None:
     """Train a pretrained BERT on labelled texts, or resume its run.
 
@@ -91,7 +95,7 @@ def finetune_command(
     """
     from laminax.pipelines import finetune, training
 
-    training.configure(None, (), bindings or (), imports or ())
+    training.configure(None, (), options.resuming(bindings, resume_from), imports or ())
     flags = options.given(
         eval_path=eval_path, text=text, text_pair=text_pair, label=label, task=task, epochs=epochs
     )

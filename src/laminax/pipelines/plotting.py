@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from laminax import atomic
 from laminax.arguments import PathLike
 from laminax.checkpoints.failures import writing
 from laminax.errors import ConfigError, DataError, LaminaxError, did_you_mean, import_extra
@@ -69,11 +70,14 @@ def plot(runs: Sequence[PathLike], output_path: PathLike, *, metrics: Sequence[s
                     )
         axes.grid(alpha=0.3)
         if axes.lines:
-            axes.legend()
-    output = Path(output_path).expanduser()
-    with writing(output):
-        output.parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(output, dpi=120)
+            legend = axes.legend(axes.lines, ["label"] * len(axes.lines))
+            for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+                text.set(text=line.get_label(), parse_math=False)  # Matplotlib reads "_" and "$" as markup.
+    output = atomic.destination(output_path)
+    if not any(output.parent.resolve() == RunFolder(run).path.resolve() for run in runs):
+        output = output.resolve()  # A link of the user's is followed, and one in a run is replaced.
+    with writing(output), atomic.replacing(output) as file:
+        figure.savefig(file, format=Path(output_path).suffix[1:] or "png", dpi=120)
     return names + ["confusion matrix"] * bool(classified)
 
 

@@ -17,14 +17,14 @@ from laminax.checkpoints import CheckpointStore
 from laminax.config import bindings, configurable, parsing, registry, snapshot
 from laminax.data import ImageInputs, Inputs, batcher
 from laminax.data.tables.rows import listed
-from laminax.data.tokenizer import FILE_NAME, Tokenizer
+from laminax.data.tokenizer import FILE_NAME, ByteTokenizer, Tokenizer
 from laminax.errors import CheckpointError, ConfigError, as_list
 from laminax.layers import Layer, WeightedCategoryAccuracy, WeightedCategoryCrossEntropy
 from laminax.layers.base import frames, loading, tree
 from laminax.layers.base.node import traits_of
 from laminax.models.pretrained import source_record
 from laminax.optimizers import Adafactor
-from laminax.runs.checksums import data_checksums, report_changed_data
+from laminax.runs.checksums import data_checksums, image_digests, report_changed_data
 from laminax.runs.folder import RunFolder
 from laminax.runs.record import TRAIN, ImageClasses, ImportedTokenizer, RunRecord, bound_data_paths
 from laminax.runs.run import Run, checksum
@@ -92,6 +92,7 @@ def train(
     callbacks: Sequence[Any] | None = None,
     agent: Callable[..., BaseLoop] | None = None,
     loop_fn: Callable[..., Loop] | None = None,
+    resume_from: int | None = None,
 ) -> Any:
     """Trains until step `steps`, from whatever `output_dir` already holds, and returns the loop.
 
@@ -108,6 +109,7 @@ def train(
         checkpoint_frequency: By default, `eval_frequency`.
         agent: A reinforcement learner, which brings its own model, data and optimizer.
         loop_fn: Takes the place of `Loop`, as a subclass of it may.
+        resume_from: Go on from this step, and set the later checkpoints aside.
     """
     require_counts("train", steps=steps, least=0)
     saves_every = eval_frequency if checkpoint_frequency is None else checkpoint_frequency
@@ -128,6 +130,7 @@ def train(
         "checkpoint_high_metric": checkpoint_highest,
         "random_seed": random_seed,
         "callbacks": callbacks,
+        "resume_from": resume_from,
     }
     settings = {name: value for name, value in settings.items() if value is not None}  # Leaves them to gin.
 
@@ -155,6 +158,7 @@ def train(
         except CheckpointError:
             _report_changes(old_config, snapshot.text(given_in_python))
             raise
+        old_config = old_config and folder.read_text(folder.CONFIG)  # Going back restores that step's.
         for scope, selector, argument in bindings.unused():
             key = scope if selector == "gin.macro" else f"{selector.rpartition('.')[2]}.{argument}"
             logger.warning("The binding %s has no effect: nothing that this run calls takes it.", key)
@@ -323,13 +327,20 @@ def _describe_run(
         },
         model_is_the_import=[model for *_, model in imports.models] == [loop.model],
         fine_tuning=getattr(data, "fine_tuning", None),
-        images=ImageClasses(list(data.labels), data.reader) if isinstance(data, ImageInputs) else None,
+        images=_image_classes(data, folder, loop.step) if isinstance(data, ImageInputs) else None,
         data_checksums=checksums,
     )
     folder.write_text(folder.RECORD, record.to_json())  # First, or config.gin would pass for format 1's.
     kept_as = folder.config_until(loop.step)
     if old_config and _report_changes(old_config, new_config) and folder.read_text(kept_as) is None:
         folder.write_text(kept_as, old_config)
-    folder.write_text(folder.CONFIG, new_config)
-    if (tokenizer := getattr(data, "tokenizer", None)) is not None:
-        tokenizer.save(folder.path)
+    folder.write_config(new_config)
+    tokenizer = getattr(data, "tokenizer", None)
+    reads_bytes = tokenizer is None and bindings.referent(f"{TRAIN}.inputs") == "laminax.data.text_inputs"
+    folder.write_tokenizer(ByteTokenizer() if reads_bytes else tokenizer)
+
+
+def _image_classes(data: ImageInputs, folder: RunFolder, step: int) -> ImageClasses:
+    earlier = Run(folder.path).record.images if step else None
+    trained_on = {*image_digests(data.train_files), *(earlier.trained_on.split() if earlier else ())}
+    return ImageClasses(list(data.labels), data.reader, " ".join(sorted(trained_on)))

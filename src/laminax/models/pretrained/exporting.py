@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,9 +12,9 @@ from laminax.arguments import PathLike
 from laminax.checkpoints.arrays import Arrays, write_safetensors
 from laminax.checkpoints.failures import writing
 from laminax.errors import CheckpointError, import_extra
-from laminax.layers import Layer
+from laminax.layers import Dense, Embedding, Layer
 from laminax.layers.base import tree
-from laminax.models.pretrained import sentence_files
+from laminax.models.pretrained import generation_files, sentence_files
 from laminax.models.pretrained.description import HEADS, Description, Pretrained
 from laminax.models.pretrained.family import Family
 from laminax.models.pretrained.tokenizer import PretrainedTokenizer
@@ -33,17 +32,14 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
             "Only a model from from_pretrained, with a head chosen by name, has a form that Hugging Face "
             "knows. Any model can be written with save_jax_export."
         )
-    description, folder = model.description, Path(folder).expanduser().resolve()
+    description, folder = model.description, atomic.destination(folder).resolve()
     _require_unchanged(model)
-    generic = {"tokenizer_class": "PreTrainedTokenizerFast", "model_max_length": tokenizer.max_length}
-    files = {
-        "config.json": _config(description, model.family),
-        "tokenizer_config.json": generic
-        | model.family.tokenizer.exported_config(json.loads(tokenizer.definition)),
-    }
+    files = {"config.json": _config(description, model.family)} | model.family.tokenizer.files(tokenizer)
+    if description.generation is not None:
+        files[generation_files.FILE_NAME] = description.generation
     if description.pooling or description.task == "embedding":
-        width, pooling = description.settings["d_model"], description.pooling or "mean"
-        files |= sentence_files.pooling_files(pooling, description.normalize, width, tokenizer.max_length)
+        pooling = description.pooling or "mean", description.normalize, description.truncate_dim
+        files |= sentence_files.pooling_files(*pooling, description.settings["d_model"], tokenizer.max_length)
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise CheckpointError(
@@ -51,7 +47,6 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
             )
         with atomic.scratch_folder(folder) as scratch:
             write_safetensors(scratch / "model.safetensors", _arrays(model), {"format": "pt"})
-            tokenizer.save(scratch)
             for name, contents in files.items():
                 atomic.write_bytes(scratch / name, (json.dumps(contents, indent=2) + "\n").encode())
             atomic.install(scratch, folder)
@@ -60,8 +55,10 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
 def _config(description: Description, family: Family) -> dict[str, Any]:
     settings = description.settings
     config: dict[str, Any] = {"model_type": family.name, "architectures": [family.tasks[description.task]]}
-    config |= {theirs.name: settings[ours] for ours, theirs in family.settings.items()}
+    config |= {theirs.name: settings.get(ours, theirs.default) for ours, theirs in family.settings.items()}
     config |= family.extra_config(settings) if family.extra_config else {}
+    if (start_id := (description.generation or {}).get("bos_token_id")) is not None:
+        config["bos_token_id"] = start_id
     if family.is_encoder:
         config["classifier_dropout"] = description.head_dropout
     if labels := ("score",) if description.task == "regression" else description.labels:
@@ -85,9 +82,14 @@ def _arrays(model: Pretrained) -> Arrays:
 
 def _require_unchanged(model: Pretrained) -> None:
     """`transformers` builds the family's own layers, so it would ignore any that were replaced."""
+
+    def outline(layer: Layer, path: str) -> tuple[Any, ...]:
+        # A plain Dense or Embedding is all in its weights. Any other replacement may have other settings.
+        is_other = layer._path_segment is not None and type(layer) not in (Dense, Embedding)
+        return path, type(layer).__name__, tuple(layer.weight_names), is_other
+
     ours, usual = (
-        {(path, type(layer).__name__) for layer, path in tree.walk(it)}
-        for it in (model, Pretrained(model.description))
+        {outline(*it) for it in tree.walk(root)} for root in (model, Pretrained(model.description))
     )
     if changed := sorted(ours ^ usual):
         raise CheckpointError(
@@ -132,7 +134,7 @@ def save_jax_export(
     exported = jax.export.export(jax.jit(run), platforms=platforms)(
         *([inputs] if model.n_in == 1 else inputs)
     )
-    path = Path(path).expanduser()
+    path = atomic.destination(path)
     with writing(path):
         atomic.write_bytes(path, exported.serialize())
 
