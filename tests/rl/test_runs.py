@@ -33,7 +33,7 @@ def assert_resumes_from_its_checkpoint(run):
     with config.isolated():
         config.parse(run / "config.gin")
         agent = rl.DQN(output_dir=run, progress=False)
-    held = agent.state.beside_weights() | trees.named_leaves({"memory": agent.memory})
+    held = agent.state.non_weight_arrays() | trees.named_leaves({"memory": agent.memory})
     jax.tree.map(assert_array_equal, (agent.state.weights, held), (saved.weights, saved.state))
     assert agent.step == saved.step == held["model/observations/count"]
     assert (

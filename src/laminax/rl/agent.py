@@ -207,7 +207,7 @@ class Agent(Trainer):
 
     def _evaluate(self) -> Mapping[str, float]:
         averaged = (self.state.average, self.model.named_state()) if self.state.average else None
-        return self._tell_schedules(
+        return self._report_to_schedules(
             self._play(averaged, self._n_eval_episodes) if averaged else self.evaluate()
         )
 

@@ -137,7 +137,7 @@ class BaseLoop(abc.ABC):
         """False while the weights show signs of having diverged."""
         return True
 
-    def _agrees_to_stop(self, is_asked_here: bool) -> bool:
+    def _should_stop(self, is_asked_here: bool) -> bool:
         """Whether to stop for a signal now. Several hosts must all give one answer."""
         return is_asked_here
 
@@ -225,7 +225,7 @@ class BaseLoop(abc.ABC):
         try:
             while self.step < last_step and not self._stop_reason and not is_interrupted:
                 self._step_with_callbacks(self.step + self.stride)
-                is_interrupted = self._agrees_to_stop(self._interrupt.received is not None)
+                is_interrupted = self._should_stop(self._interrupt.received is not None)
             self._end_of_run()
         except Exception as error:
             # Hosts save together, and only bad data reaches them all. A first step is not worth a folder.

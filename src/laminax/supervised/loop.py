@@ -199,7 +199,7 @@ class Loop(Trainer):
         vote = np.array([self._interrupt.received is not None])
         return jax.make_array_from_callback((self.n_devices,), self._placement.by_devices, lambda _: vote)
 
-    def _agrees_to_stop(self, is_asked_here: bool) -> bool:
+    def _should_stop(self, is_asked_here: bool) -> bool:
         return is_asked_here if hosts.is_alone() else self._is_asked_to_stop
 
     def _end_of_run(self) -> None:
@@ -217,7 +217,9 @@ class Loop(Trainer):
         self._read_reports()
         self._publish()
         average = self._sync.for_eval_model(self.state.average)
-        return self._tell_schedules(_merged(evaluate(average, self.step) for evaluate in self._evaluators))
+        return self._report_to_schedules(
+            _merged(evaluate(average, self.step) for evaluate in self._evaluators)
+        )
 
     def _history_keys(self, split: str, name: str) -> list[str]:
         if split == "train" and name == "loss":

@@ -60,7 +60,7 @@ def load_checkpoint(
         step = checkpoint.step
         with run.recalling_imports(models=True, step=step), run.configured(step, overrides):
             # Laying the model out calls its initializers, so the run is still open for that.
-            return load_checkpoint(run, checkpoint, _rebuilt(run), averaged)
+            return load_checkpoint(run, checkpoint, _rebuild_model(run), averaged)
     if averaged:
         checkpoint.weights |= trees.under("average", checkpoint.state)
     loading.load_checkpoint(model, checkpoint, f"Step {checkpoint.step} of {run.name}")
@@ -70,7 +70,7 @@ def load_checkpoint(
     return model
 
 
-def _rebuilt(run: Run) -> Layer:
+def _rebuild_model(run: Run) -> Layer:
     if run.record.fine_tuning:
         return Pretrained(run.record.fine_tuning.description)
     beside_the_model = ("laminax.data.", "laminax.optimizers.", "laminax.supervised.")

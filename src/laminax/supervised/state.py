@@ -50,12 +50,12 @@ class TrainState:
 
         return jax.tree.map_with_path(like_its_weight, self)
 
-    def beside_weights(self) -> dict[str, Any]:
+    def non_weight_arrays(self) -> dict[str, Any]:
         """The rest, under the names that `state.safetensors` gives it."""
         return trees.named_leaves(self._stored_view())
 
     def with_stored(self, named: Mapping[str, Any]) -> "TrainState":
-        """The inverse of `beside_weights`. What `named` lacks stays as it is."""
+        """The inverse of `non_weight_arrays`. What `named` lacks stays as it is."""
         view = trees.with_leaves(self._stored_view(), named)
         return self.replace(layer_state=view.pop("model"), **view)
 

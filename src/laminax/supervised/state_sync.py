@@ -87,7 +87,7 @@ class StateSync:
         if self._is_published:
             self.reclaim()
             self.publish()
-        return to_host((self.state.weights, self.state.beside_weights()))
+        return to_host((self.state.weights, self.state.non_weight_arrays()))
 
     def restore(self, checkpoint: Checkpoint, with_new_optimizer: Collection[int] = ()) -> None:
         """The model's weights and state must fit. Slots that do not are started afresh."""
@@ -100,7 +100,7 @@ class StateSync:
                 f"The checkpoint of step {checkpoint.step} does not fit this model:{as_list(problems)}"
                 "\nGo back to the settings that made it, or choose another output_dir."
             )
-        wanted = self.state.beside_weights()
+        wanted = self.state.non_weight_arrays()
         saved = {f"average/{path}": weight for path, weight in checkpoint.weights.items()} | checkpoint.state
         for index in range(len(self._steps)):
             task = f"tasks/{index}"

@@ -58,7 +58,7 @@ class Trainer(BaseLoop):
             for name, value in monitor.take_values().items()
         }
 
-    def _tell_schedules(self, values: Mapping[str, float]) -> Mapping[str, float]:
+    def _report_to_schedules(self, values: Mapping[str, float]) -> Mapping[str, float]:
         for monitor in self._monitors:
             if values and hasattr(monitor.schedule, "observe"):
                 monitor.schedule.observe(self.step, values)

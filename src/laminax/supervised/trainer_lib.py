@@ -139,7 +139,7 @@ def train(
         data = task = None
         try:
             if agent is not None:
-                _refuse_beside_an_agent(model, inputs, optimizer, lr_schedule_fn)
+                _reject_supervised_options(model, inputs, optimizer, lr_schedule_fn)
                 loop = agent(**settings)
             else:
                 (layer, data), loss = make_model_and_inputs(model, inputs), instantiate(loss_fn)
@@ -177,7 +177,7 @@ def train(
     return loop
 
 
-def _refuse_beside_an_agent(model: Any, inputs: Any, optimizer: Any, lr_schedule_fn: Any) -> None:
+def _reject_supervised_options(model: Any, inputs: Any, optimizer: Any, lr_schedule_fn: Any) -> None:
     if (model, inputs, optimizer, lr_schedule_fn) != (None, batcher, Adafactor, multifactor):
         raise ConfigError(
             "An agent brings its own model, data, optimizer and schedule, so train's have no effect. "

@@ -158,7 +158,7 @@ class Node:
         return type(self).init_weights_and_state is not Node.init_weights_and_state
 
     @property
-    def _may_be_given_state(self) -> bool:
+    def _accepts_extra_state(self) -> bool:
         return hasattr(self, "decode")
 
     @property

@@ -52,7 +52,7 @@ def segment_of(layer: Node, as_in_format_1: bool = False) -> tuple[str, bool]:
         return layer._path_segment
     is_named = layer.name != layer._kind and not layer.name.startswith(f"{layer._kind}_")
     is_given = layer._given_name == layer.name and not as_in_format_1
-    if is_named and (is_given or not _fixes_the_name(type(layer).__init__)):
+    if is_named and (is_given or not _hardcodes_name(type(layer).__init__)):
         return layer.name, False
     if layer._is_transparent:
         return "", False
@@ -61,7 +61,7 @@ def segment_of(layer: Node, as_in_format_1: bool = False) -> tuple[str, bool]:
 
 
 @functools.cache
-def _fixes_the_name(constructor: Callable[..., None]) -> bool:
+def _hardcodes_name(constructor: Callable[..., None]) -> bool:
     """A user's class that takes no `name` gives all its layers one, which cannot tell their paths apart."""
     takes_name = {"name", "kwargs"} & inspect.signature(constructor).parameters.keys()
     return not constructor.__module__.startswith("laminax.") and not takes_name
@@ -114,7 +114,7 @@ def _has_entries(layer: Node, kind: Kind) -> bool:
     if "_sublayers" in vars(layer):
         return bool(layer.sublayers)
     return any(
-        it._has_setup or not is_empty(it._stored[kind]) or (kind == "state" and it._may_be_given_state)
+        it._has_setup or not is_empty(it._stored[kind]) or (kind == "state" and it._accepts_extra_state)
         for it, _ in walk(layer)
         if it is not layer
     )

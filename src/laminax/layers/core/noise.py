@@ -48,16 +48,16 @@ class Dropout(Layer):
         return self.mode == "train" and (self.rate > 0 or not tree.is_empty(self.state))
 
     @property
-    def _may_be_given_state(self) -> bool:
+    def _accepts_extra_state(self) -> bool:
         return True
 
     @property
-    def _rate_in_force(self) -> Any:
+    def _current_rate(self) -> Any:
         # The training step passes the rate as state, so that it is not a constant of the program.
         return self.rate if tree.is_empty(self.state) else self.state
 
     def forward(self, x: jax.Array) -> jax.Array:
-        return ops.dropout(x, self.rng, self._rate_in_force, self._shared_axes) if self.is_active else x
+        return ops.dropout(x, self.rng, self._current_rate, self._shared_axes) if self.is_active else x
 
 
 def attention_dropout(layer: Any) -> ops.attention.WeightDropout:
@@ -65,7 +65,7 @@ def attention_dropout(layer: Any) -> ops.attention.WeightDropout:
     if layer is None or not can_fuse(layer, Dropout) or layer._shared_axes:
         return layer
     frame = frames.frame.get()
-    return ops.DropoutNoise(frame.next_key(), layer._rate_in_force) if layer.is_active and frame else None
+    return ops.DropoutNoise(frame.next_key(), layer._current_rate) if layer.is_active and frame else None
 
 
 @configurable
