@@ -105,7 +105,7 @@ class TrainStep:
     ) -> tuple[TrainState, Report]:
         """One update. `stop_votes` says which devices' processes have had a signal, and all are told."""
         state, report = self._update(state, batch, settings)
-        return state, self._completed(report, state, False if stop_votes is None else stop_votes.any())
+        return state, self._with_weight_norm(report, state, False if stop_votes is None else stop_votes.any())
 
     def repeat(
         self,
@@ -124,9 +124,9 @@ class TrainStep:
         first = jnp.int32(0)
         empty = jax.tree.map(lambda it: jnp.zeros(it.shape, it.dtype), update.eval_shape(first, state)[1])
         state, report = jax.lax.fori_loop(first, jnp.int32(n_updates), advance, (state, empty))
-        return state, self._completed(report, state, False)
+        return state, self._with_weight_norm(report, state, False)
 
-    def _completed(self, report: Report, state: TrainState, stops: Any) -> Report:
+    def _with_weight_norm(self, report: Report, state: TrainState, stops: Any) -> Report:
         weights = state.weights | state.tasks[self.task_index].loss_weights
         last = jnp.array([trees.norm([weights[path] for path in self.trainable]), stops], jnp.float32)
         return report._replace(statistics=jnp.concat([report.statistics, last]))
