@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,10 @@ import pytest
 
 from laminax import cli, tune_cpu
 from laminax.config import isolated
+
+# A shell's background jobs and nohup ignore these signals, which a run would then ignore too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 SHARED_DATA = Path(os.environ.get("LAMINAX_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 

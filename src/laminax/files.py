@@ -64,7 +64,7 @@ def require_file_inside(folder: Path, path: Path, kind: type[LaminaxError]) -> N
     if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
         raise kind(
             f"{path} leads out of {folder}, and a run is read only from its own folder. If you trust that "
-            "file, put a copy of it there."
+            "file, put a copy of it there, as `cp -rL` does, or `snapshot_download` with a local_dir."
         )
     if not os.path.isfile(path):
         raise kind(f"{path} is missing, or is not an ordinary file.")

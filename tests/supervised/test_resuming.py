@@ -2,6 +2,7 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -188,3 +189,45 @@ def test_a_loop_that_has_been_overtaken_does_not_overwrite_the_run(tmp_path):
     with pytest.raises(CheckpointError, match="has moved on to step 2"):
         stale.run(1)
     assert [line["step"] for line in stale.folder.lines()] == [1]
+
+
+def test_a_step_that_fails_gives_its_batch_back(tmp_path):
+    def failing(step):
+        return 0.02 / (step != 5)
+
+    (whole := small_runs.loop(None, schedule=lambda step: 0.02)).run(8)
+    with pytest.raises(ZeroDivisionError):
+        (stopped := small_runs.loop(tmp_path, schedule=failing)).run(8)
+    resumed = small_runs.loop(shutil.copytree(tmp_path, tmp_path / "copy"), schedule=lambda step: 0.02)
+    stopped.tasks[0].lr_schedule = resumed.tasks[0].lr_schedule
+    for loop in (stopped, resumed):
+        loop.run(4)
+        np.testing.assert_equal(arrays(loop), arrays(whole))
+
+
+def test_an_evaluation_that_an_error_came_before_is_made_up_for(left_alone, tmp_path):
+    class Offline(callbacks.TrainingStepCallback):
+        def on_log(self, step, split, values):
+            if step == 10:
+                raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        full_loop(tmp_path, [Offline]).run(15)
+    assert_ends_as(left_alone, full_loop(tmp_path))
+
+
+def test_the_users_notes_in_the_log_and_in_a_checkpoint_stay(tmp_path):
+    small_runs.loop(tmp_path).run(5)
+    (note := tmp_path / "checkpoints/step_00000005/notes.txt").write_text("good")
+    with (tmp_path / "metrics.jsonl").open("a") as log:
+        log.write("# lowered the rate\n")
+    small_runs.loop(tmp_path, n_checkpoints_to_keep=1).run(10)
+    assert note.exists() and "# lowered the rate\n" in (tmp_path / "metrics.jsonl").read_text()
+
+
+def test_an_empty_folder_in_a_renamed_runs_place_is_not_its_own(tmp_path):
+    (loop := small_runs.loop(tmp_path / "run")).run(2)
+    (tmp_path / "run").rename(tmp_path / "moved")
+    (tmp_path / "run").mkdir()
+    with pytest.raises(CheckpointError, match="was moved or deleted"):
+        loop.run(2)

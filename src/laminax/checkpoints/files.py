@@ -41,17 +41,23 @@ def write_checkpoint(folder: PathLike, checkpoint: Checkpoint) -> None:
 def write_packed(folder: Path, packed: Packed) -> None:
     """`write_checkpoint`, once checked. It makes no parent, so a run that is moved gets no twin."""
     with writing(folder):
-        for name in sorted(os.listdir(folder)) if folder.exists() else ():
-            if name not in (MANIFEST, WEIGHTS, STATE, ".DS_Store"):
-                raise CheckpointError(
-                    f"Cannot write a checkpoint to {folder}: that would delete {name}, which is no part of"
-                    " one. Move it, or choose another folder."
-                )
+        for name in foreign_files(folder):
+            raise CheckpointError(
+                f"Cannot write a checkpoint to {folder}: that would delete {name}, which is no part of one. "
+                "Move it, or choose another folder."
+            )
         with atomic.scratch_folder(folder, parents=False) as scratch:
             write_safetensors(scratch / WEIGHTS, packed.weights)
             write_safetensors(scratch / STATE, packed.state)
             atomic.write_bytes(scratch / MANIFEST, packed.manifest_text().encode(), parents=False)
             atomic.install(scratch, folder)
+
+
+def foreign_files(folder: Path) -> list[str]:
+    """What a checkpoint's folder holds beside the checkpoint."""
+    return sorted(
+        set(os.listdir(folder) if folder.exists() else ()) - {MANIFEST, WEIGHTS, STATE, ".DS_Store"}
+    )
 
 
 def read_checkpoint(folder: PathLike, *, weights_only: bool = False) -> Checkpoint:

@@ -19,6 +19,7 @@ from laminax.checkpoints.content import Checkpoint, Packed, pack
 from laminax.checkpoints.failures import DamagedCheckpointError, reading, writing
 from laminax.checkpoints.files import (
     MANIFEST,
+    foreign_files,
     identity,
     load_file,
     read_checkpoint,
@@ -213,7 +214,10 @@ class CheckpointStore:
         for step in records.keys() - kept:
             try:
                 if not records[step].permanent:
-                    atomic.remove(self.folder(step))
+                    if foreign := foreign_files(self.folder(step)):
+                        logger.warning("%s is kept, since it also holds %s.", self.folder(step), foreign[0])
+                    else:
+                        atomic.remove(self.folder(step))
                 steps.remove(step)  # A permanent one that has dropped out has no more say in what is kept.
             except OSError as error:  # The new checkpoint is safe, so the run can go on.
                 logger.warning("Cannot remove the old checkpoint %s: %s", self.folder(step), error)

@@ -5,6 +5,7 @@ Each of those variables is replaced by a proxy for whichever store the current c
 
 import contextlib
 import operator
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -20,6 +21,13 @@ _EMPTY_STORES: dict[str, Callable[[], Any]] = {
     "_PARSE_CONTEXTS": lambda: [internals.ParseContext()],
 }
 _own: ContextVar[dict[str, Any] | None] = ContextVar("gin_stores", default=None)
+_for_other_threads: list[dict[str, Any] | None] = [
+    None
+]  # The last is for threads with no stores of their own.
+
+
+def _stores() -> dict[str, Any] | None:
+    return _own.get() or _for_other_threads[-1]
 
 
 def _forwarded(operation: Any) -> Any:
@@ -33,7 +41,7 @@ class _Proxy:
         self._name, self._shared = name, shared
 
     def _current(self) -> Any:
-        return self._shared if (own := _own.get()) is None else own[self._name]
+        return self._shared if (own := _stores()) is None else own[self._name]
 
     __class__ = property(_forwarded(type))  # gin asks whether its config is a Mapping.
     __getattr__, __repr__, __eq__ = map(_forwarded, (getattr, repr, operator.eq))
@@ -49,11 +57,11 @@ OVERRIDES: Any = _Proxy("overrides", set())
 
 
 def _is_locked() -> bool:
-    return internals._CONFIG_IS_LOCKED if (own := _own.get()) is None else own["_CONFIG_IS_LOCKED"]
+    return internals._CONFIG_IS_LOCKED if (own := _stores()) is None else own["_CONFIG_IS_LOCKED"]
 
 
 def _set_locked(is_locked: bool) -> None:
-    (_own.get() or vars(internals))["_CONFIG_IS_LOCKED"] = is_locked
+    (_stores() or vars(internals))["_CONFIG_IS_LOCKED"] = is_locked
 
 
 @contextlib.contextmanager
@@ -70,3 +78,16 @@ def private() -> Iterator[None]:
         yield
     finally:
         _own.reset(token)
+
+
+@contextlib.contextmanager
+def shared_with_workers() -> Iterator[None]:
+    """On the main thread, other threads see these stores too, since a user's data may be read in a pool."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    _for_other_threads.append(_own.get())
+    try:
+        yield
+    finally:
+        _for_other_threads.pop()

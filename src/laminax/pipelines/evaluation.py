@@ -72,7 +72,11 @@ def evaluate(
             raise ConfigError("An agent is evaluated in its environment, so leave out --data and --whole.")
         return Evaluation(agents.evaluate(run, n_episodes, gif, overrides, step))
     model = runs.load_checkpoint(opened, checkpoint := opened.read(step), overrides=overrides)
-    with opened.recalling_imports(models=False), opened.configured(purpose="evaluating"):
+    with (
+        opened.recalling_imports(models=False),
+        opened.configured(purpose="evaluating"),
+        stores.shared_with_workers(),
+    ):
         steps_were_set = bindings.is_changed(f"{TRAIN}.eval_steps")
         config.parse(None, overrides)
         if tuning and not whole:

@@ -57,7 +57,7 @@ def sweep(output_dir: PathLike, choices: str | Sequence[str]) -> Comparison:
     for number, (folder, combination) in enumerate(runs.items(), start=1):
         logger.info("Run %d of %d: %s", number, len(runs), ", ".join(map(str, combination)))
         try:
-            with _chosen(combination):
+            with _chosen(combination), stores.shared_with_workers():
                 train(folder)
         except TrainingError as error:
             logger.warning("%s failed: %s", folder.name, error)

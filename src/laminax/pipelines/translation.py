@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from laminax import config
 from laminax.arguments import PathLike, require_counts
+from laminax.config import stores
 from laminax.data import parallel_text_inputs
 from laminax.data.bpe import END_ID
 from laminax.data.output_files import output_name, replacing, writing
@@ -153,7 +154,7 @@ def _pairs(run: PathLike, translator: TextModel, data: Sequence[PathLike] | None
     if data is not None:
         with config.isolated():
             return parallel_text_inputs(data, data, **settings).eval_pairs
-    with Run.open(run).configured(purpose="evaluating"):
+    with Run.open(run).configured(purpose="evaluating"), stores.shared_with_workers():
         inputs = configured_inputs(tokenizer=translator.tokenizer)
     if not hasattr(inputs, "eval_pairs"):
         raise ConfigError(f"{run} keeps no evaluation sentences. Give a source file and a reference file.")

@@ -40,6 +40,7 @@ class RunFolder:
         self._is_locked = False
         self._status: os.stat_result | None = None  # Of the folder, when it was last locked.
         self._renamed: dict[Path, Path] = {}  # The files that were in a new run's way, and their new names.
+        self._created: list[str] = []  # The files that a failed start takes away again.
         self._owns_log = False
         self._log_end: tuple[object, int] | None = None  # The log's state as we left it, and its last step.
 
@@ -52,18 +53,19 @@ class RunFolder:
             yield
             return
         atomic.destination(self._name)
-        if not (was_there := self.path.exists()):
+        was_there = self.path.exists()
+        if not self._is_in_place() and not self._has_checkpoint():  # A copy of the run may stand in for it.
             self._require_in_place()
-        new = [it for it in (*self._DESCRIPTION, self.METRICS, self.LOCK) if not self._has(it)]
+        new = [it for it in (self.METRICS, self.LOCK) if not self._has(it)]
         with self._lock():
             try:
-                self._is_locked, self._status, self._renamed = True, self.path.stat(), {}
+                self._is_locked, self._status, self._renamed, self._created = True, self.path.stat(), {}, new
                 yield
             except BaseException as error:
                 if isinstance(error, CheckpointError):
                     self._require_in_place()  # That would be the true cause.
                 if self._is_in_place() and not self._has_checkpoint():
-                    self._undo(new, was_there)
+                    self._undo(was_there)
                 raise
             finally:
                 self._is_locked = False
@@ -112,10 +114,10 @@ class RunFolder:
     def _has_checkpoint(self) -> bool:
         return bool(CheckpointStore(self.path).steps())
 
-    def _undo(self, new: list[str], was_there: bool) -> None:
+    def _undo(self, was_there: bool) -> None:
         self._status, self._owns_log = None, False
         with contextlib.suppress(OSError):
-            for name in new:
+            for name in self._created:
                 (self.path / name).unlink(missing_ok=True)
             for path, renamed in self._renamed.items():
                 renamed.replace(path)
@@ -156,6 +158,14 @@ class RunFolder:
                 self._keep(self.config_until(end), remove=True)
         self.write_text(self.CONFIG, text)
 
+    def rewind_configs(self, step: int) -> None:
+        """Retires the bindings of later steps, whose checkpoints are gone, and which are trained anew."""
+        if stale := sorted(end for end in self._config_ends() if end > step):
+            if not self._has(self.config_until(step)):
+                self.write_text(self.config_until(step), self.read_text(self.config_until(stale[0])) or "")
+            for end in stale:
+                self._keep(self.config_until(end), remove=True)
+
     def write_tokenizer(self, tokenizer: Any) -> None:
         """Writes what its `save` does. One that needs no file must not be mistaken for one that is there."""
         is_foreign = self._has(FILE_NAME) and not self._has_checkpoint()
@@ -177,6 +187,8 @@ class RunFolder:
             is_same = not path.is_symlink() and path.is_file() and path.read_bytes() == contents
             if self._has(name) and not is_same and not self._has_checkpoint():
                 self._keep(name)
+            elif not self._has(name):
+                self._created.append(name)
             atomic.write_bytes(path, contents)
 
     def _keep(self, name: str, remove: bool = False) -> None:
@@ -280,8 +292,8 @@ def _outlasts(text: str, step: int) -> bool:
     """Whether a line stays when the log goes back to `step`. Whole lines of the user's own all do."""
     try:
         line = json.loads(text)
-    except ValueError:
-        return False
+    except ValueError:  # Unless a kill or a power cut has left a part of one of ours.
+        return bool(text.strip()) and not text.startswith(("{", "\0"))
     with contextlib.suppress(TypeError, KeyError):
         return not (isinstance(line["split"], str) and line["step"] > step)
     return True

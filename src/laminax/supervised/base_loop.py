@@ -96,9 +96,10 @@ class BaseLoop(abc.ABC):
         if not isinstance(callbacks, Sequence | None):
             raise ConfigError(f"callbacks is a list, got {callbacks!r}. Put it in brackets.")
         self._given_callbacks = list(callbacks or ())
+        self._evaluation = Routine(evaluates, self.run_evals)
         self._before = [
             Routine(lambda step: is_log(step) or evaluates(step), self._log_training),
-            Routine(evaluates, self.run_evals),
+            self._evaluation,
         ]
         self._after = [Routine(saves, self._save), *([Progress()] if progress and hosts.is_chief() else [])]
 
@@ -245,6 +246,7 @@ class BaseLoop(abc.ABC):
             callback.on_step_begin(step)
         self._take_step()
         self.step = step
+        self._is_eval_pending = self._evaluation in due  # Even if a callback fails first.
         for callback in due:
             if callback.uses_model:
                 self._publish()

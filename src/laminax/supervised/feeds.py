@@ -49,6 +49,11 @@ class Feed:
         self._n_drawn += 1
         return self._last
 
+    def put_back(self) -> None:
+        """Makes the last batch the next again. A checkpoint from now is resumed by replaying the data."""
+        if self._last:
+            self._peeked, self._last, self._n_drawn = [(self._last, None)], (), self._n_drawn - 1
+
     def require(self, n_batches: int) -> None:
         """Refuses now, if the data is known to end before that many more batches."""
         n_needed = self._n_drawn + n_batches
@@ -144,6 +149,8 @@ class Feed:
         parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
         if self._lists_are_rows is None:
             self._lists_are_rows = _lists_are_rows(parts)
+        if all(type(part) is np.ndarray for part in parts):  # A tiny model's step would notice a tree's cost.
+            return tuple(map(self._as_array, parts))
 
         def is_array(part: Any) -> bool:
             if type(part) not in (tuple, list) or part is parts:

@@ -176,15 +176,20 @@ class Loop(Trainer):
             raise ConfigError(
                 f"which_task gave {index!r} at step {step}, but there are {len(self.tasks)} tasks."
             )
-        monitor, batch = self._monitors[index], self.tasks[index].next_batch()
-        monitor.schedule = self.tasks[index].lr_schedule  # A callback may have set another.
-        self._speed.count(batch)
-        # An accelerator queues this step behind the last. A CPU would only hold the memory of both.
-        self._read_reports(leave=0 if self._placement.is_on_cpu else 1)
-        self._sync.reclaim()
-        self._sync.state, report = self._compiled[index](
-            self.state, self._placement.split(batch), monitor.hyperparameters(step), self._stop_votes()
-        )
+        monitor, task = self._monitors[index], self.tasks[index]
+        monitor.schedule = task.lr_schedule  # A callback may have set another.
+        batch = task.next_batch()
+        try:
+            self._speed.count(batch)
+            # An accelerator queues this step behind the last. A CPU would only hold the memory of both.
+            self._read_reports(leave=0 if self._placement.is_on_cpu else 1)
+            self._sync.reclaim()
+            self._sync.state, report = self._compiled[index](
+                self.state, self._placement.split(batch), monitor.hyperparameters(step), self._stop_votes()
+            )
+        except BaseException:
+            task.feed.put_back()  # The step was not taken.
+            raise
         self._unread.append((monitor, step, report))
 
     def _read_reports(self, leave: int = 0) -> None:

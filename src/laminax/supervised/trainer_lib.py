@@ -331,6 +331,8 @@ def _describe_run(
         data_checksums=checksums,
     )
     folder.write_text(folder.RECORD, record.to_json())  # First, or config.gin would pass for format 1's.
+    if old_config:
+        folder.rewind_configs(loop.step)
     kept_as = folder.config_until(loop.step)
     if old_config and _report_changes(old_config, new_config) and folder.read_text(kept_as) is None:
         folder.write_text(kept_as, old_config)

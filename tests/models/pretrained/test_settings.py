@@ -257,3 +257,16 @@ def test_a_run_keeps_the_settings_of_its_checkpoint_when_that_is_gone(tmp_path):
     pipelines.export(tmp_path / "run", tmp_path / "out")
     assert json.loads((tmp_path / "out" / GENERATION).read_text()) == settings
     assert pretrained_tokenizer(tmp_path / "out").padding_side == "left"
+
+
+def test_export_keeps_what_only_sentence_transformers_uses(tmp_path):
+    settings = {"prompts": {"query": "all "}, "similarity_fn_name": "dot"}
+    files = SENTENCE | {"config_sentence_transformers.json": settings}
+    save_pretrained(*from_pretrained(write_bert(tmp_path / "in", files=files), "embedding"), tmp_path / "out")
+    written = json.loads((tmp_path / "out/config_sentence_transformers.json").read_text())
+    assert settings.items() <= written.items()
+
+
+def test_a_top_k_of_50_counts_in_a_config_that_samples(tmp_path):
+    model, _ = from_pretrained(write_gpt2(tmp_path, do_sample=True, top_k=50))
+    assert model.description.generation["top_k"] == 50

@@ -166,13 +166,17 @@ class Node:
         return self._has_setup and not self._is_initialized
 
 
+_HOLDERS = Node, list, tuple, dict
+
+
 def layers_in(value: Any) -> Iterator[Node]:
     """The layers in nested lists, tuples and dicts."""
     if isinstance(value, Node):
         yield value
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from layers_in(item)
+            if isinstance(item, _HOLDERS):
+                yield from layers_in(item)
 
 
 def traits_of(layer: Node) -> Traits:

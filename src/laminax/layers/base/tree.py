@@ -43,7 +43,14 @@ def walk(root: Node, segment: Callable[[Node], tuple[str, bool]] | None = None) 
 
 
 def layers(root: Node) -> list[Any]:
-    return [layer for layer, _ in walk(root)]
+    """Those of `walk`, without the cost of their paths."""
+    found: dict[int, Node] = {}
+    waiting = [root]
+    while waiting:
+        if id(layer := waiting.pop()) not in found:
+            found[id(layer)] = layer
+            waiting += reversed(layer.sublayers)
+    return list(found.values())
 
 
 def segment_of(layer: Node, as_in_format_1: bool = False) -> tuple[str, bool]:
@@ -56,8 +63,12 @@ def segment_of(layer: Node, as_in_format_1: bool = False) -> tuple[str, bool]:
         return layer.name, False
     if layer._is_transparent:
         return "", False
-    word = layer._kind.partition("(")[0]
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_"), True
+    return _snake_case(layer._kind.partition("(")[0]), True
+
+
+@functools.cache
+def _snake_case(word: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", word).lower().strip("_")
 
 
 @functools.cache
@@ -115,8 +126,7 @@ def _has_entries(layer: Node, kind: Kind) -> bool:
         return bool(layer.sublayers)
     return any(
         it._has_setup or not is_empty(it._stored[kind]) or (kind == "state" and it._accepts_extra_state)
-        for it, _ in walk(layer)
-        if it is not layer
+        for it in layers(layer)[1:]
     )
 
 
@@ -145,7 +155,8 @@ def by_path(root: Node, kind: Kind, own: Callable[[Node], Tree]) -> dict[str, ja
     """Every leaf under its path, in the order of the nested view."""
     named: dict[str, jax.Array] = {}
     for layer, layer_path in walk(root):
-        value = own(layer)
+        if is_empty(value := own(layer)):
+            continue
         for path, leaf in zip(
             _leaf_paths(layer, layer_path, value, kind), jax.tree.leaves(value), strict=True
         ):
@@ -160,6 +171,8 @@ def by_path(root: Node, kind: Kind, own: Callable[[Node], Tree]) -> dict[str, ja
 
 def from_paths(layer: Node, path: str, like: Tree, kind: Kind, named: Mapping[str, Any]) -> Tree:
     """A layer's own values, with each leaf that `named` holds in place of the one in `like`."""
+    if is_empty(like):
+        return like
     leaves, structure = jax.tree.flatten(like)
     return jax.tree.unflatten(structure, map(named.get, _leaf_paths(layer, path, like, kind), leaves))
 

@@ -70,9 +70,8 @@ class Description:
     normalize: bool = False
     truncate_dim: int | None = None
     head_dropout: float = 0.1
-    generation: dict[str, Any] | None = (
-        None  # As in generation_config.json; None leaves it to the architecture.
-    )
+    generation: dict[str, Any] | None = None  # As in generation_config.json; None is the architecture's.
+    sentence_settings: dict[str, Any] | None = None  # Those that only sentence-transformers uses, for export.
 
     def __post_init__(self) -> None:
         if self.task != CUSTOM or not get_family(self.family).is_encoder:

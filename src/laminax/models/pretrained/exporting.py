@@ -39,7 +39,12 @@ def save_pretrained(model: Layer, tokenizer: PretrainedTokenizer, folder: PathLi
         files[generation_files.FILE_NAME] = description.generation
     if description.pooling or description.task == "embedding":
         pooling = description.pooling or "mean", description.normalize, description.truncate_dim
-        files |= sentence_files.pooling_files(*pooling, description.settings["d_model"], tokenizer.max_length)
+        files |= sentence_files.pooling_files(
+            *pooling,
+            description.settings["d_model"],
+            tokenizer.max_length,
+            description.sentence_settings or {},
+        )
     with writing(folder):
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise CheckpointError(

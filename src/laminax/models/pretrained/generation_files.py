@@ -50,6 +50,8 @@ def read_generation(source: Source, eos_id: int | None) -> dict[str, Any]:
             for name, value in source.config.items()
             if name in GENERATION and value != _LIBRARY_DEFAULTS.get(name, GENERATION.fixed.get(name, ...))
         }
+        if config.get("do_sample"):  # Then it is in effect, whoever chose it.
+            config["top_k"] = source.config.get("top_k")
     return {
         name: value
         for name, value in config.items()

@@ -49,13 +49,20 @@ def read_pooling(source: Source) -> dict[str, Any]:
         raise CheckpointError(f"{source.name} sets truncate_dim to {width!r}, which cannot be used.")
 
     flags = {name: on for name, on in source.read_json(files[1]).items() if name.startswith("pooling_mode_")}
-    named = read(files[1], allow_lists.SENTENCE_POOLING | AllowList(obeyed=flags)).get("pooling_mode")
-    modes = named or [_POOLINGS.get(name, name) for name, on in flags.items() if on] or "mean"
+    pooler = read(files[1], allow_lists.SENTENCE_POOLING | AllowList(obeyed=flags))
+    modes = (
+        pooler.get("pooling_mode")
+        or [_POOLINGS.get(name, name) for name, on in flags.items() if on]
+        or "mean"
+    )
     pooling: Any = modes[0] if isinstance(modes, list) and len(modes) == 1 else modes
     pooling = "mean_sqrt_len" if pooling == "mean_sqrt_len_tokens" else pooling
     if pooling not in _POOLINGS.values():
         raise unsupported(source.name, "pooling_mode", pooling, _POOLINGS.values(), _ADVICE)
-    return {"pooling": pooling, "normalize": "Normalize" in kinds, "truncate_dim": width}
+    unused = {name: model[name] for name in ("prompts", "similarity_fn_name") if model.get(name)}
+    unused |= {"include_prompt": False} if pooler.get("include_prompt") is False else {}
+    fields = {"pooling": pooling, "normalize": "Normalize" in kinds, "truncate_dim": width}
+    return fields | {"sentence_settings": unused or None}
 
 
 def _transformer_file(source: Source) -> str:
@@ -64,9 +71,10 @@ def _transformer_file(source: Source) -> str:
 
 
 def pooling_files(
-    pooling: str, normalize: bool, truncate_dim: int | None, d_model: int, max_length: int
+    pooling: str, normalize: bool, truncate_dim: int | None, d_model: int, max_length: int, others: Config
 ) -> dict[str, Any]:
-    """The contents of each file, by its name."""
+    """The contents of each file, by its name. `others` are the `sentence_settings` of a `Description`."""
+    of_pooler = {name: it for name, it in others.items() if name == "include_prompt"}
     paths = ["", "1_Pooling", "2_Normalize"][: 3 if normalize else 2]
     return {
         "modules.json": [
@@ -74,7 +82,9 @@ def pooling_files(
             for index, (path, kind) in enumerate(zip(paths, _MODULES, strict=False))
         ],
         "1_Pooling/config.json": {"word_embedding_dimension": d_model}
-        | {flag: name == pooling for flag, name in _POOLINGS.items()},
+        | {flag: name == pooling for flag, name in _POOLINGS.items()}
+        | of_pooler,
         "sentence_bert_config.json": {"max_seq_length": max_length, "do_lower_case": False},
-        _MODEL_FILE: {"truncate_dim": truncate_dim},
+        _MODEL_FILE: {"truncate_dim": truncate_dim}
+        | {name: it for name, it in others.items() if name not in of_pooler},
     }
