@@ -57,7 +57,7 @@ def sweep(output_dir: PathLike, choices: str | Sequence[str]) -> Comparison:
     for number, (folder, combination) in enumerate(runs.items(), start=1):
         logger.info("Run %d of %d: %s", number, len(runs), ", ".join(map(str, combination)))
         try:
-            with _chosen(combination), stores.shared_with_workers():
+            with _chosen(combination):
                 train(folder)
         except TrainingError as error:
             logger.warning("%s failed: %s", folder.name, error)
@@ -114,7 +114,7 @@ def _folder_name(combination: Sequence[_Choice]) -> str:
 
 @contextlib.contextmanager
 def _chosen(combination: Sequence[_Choice]) -> Iterator[None]:
-    with config.isolated(inherit=True):
+    with config.isolated(inherit=True), stores.shared_with_workers():
         config.parse(None, [f"{it.key} = {it.value}" for it in combination])
         yield
 
