@@ -18,14 +18,14 @@ X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(3, 4)
 @pytest.fixture
 def compiled_parts(monkeypatch):
     """Cuts every program that has repeats, however small. Lists how often each executable is used."""
-    uses, lowered = [], parts.Program._lowered
+    uses, lowered = [], parts.Partition._lowered
 
     def counting(program, compiler):
         for equal, it in lowered(program, compiler):
             uses.append(len(equal))
             yield equal, it
 
-    monkeypatch.setattr(parts.Program, "_lowered", counting)
+    monkeypatch.setattr(parts.Partition, "_lowered", counting)
     monkeypatch.setattr(choice, "_MAX_OPS", 0)
     monkeypatch.setattr(graph, "_MIN_OPS_IN_PART", 24)
     return uses

@@ -185,9 +185,7 @@ class _Plan:
             for index, it in enumerate(jax.tree.leaves(self.traced.args_info))
             if it.donated and (results := free[it.shape, it.dtype])
         }
-        program = parts.Program(graph, reuse, self._sharding)
-        program.compile(compiler)
-        return program
+        return parts.Partition(graph, reuse).compile(compiler)
 
 
 def _replicated_like(shardings: Any) -> Sharding:

@@ -12,7 +12,7 @@ import itertools
 import os
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,6 +42,36 @@ class Compiler:
         return store.compiled(lowered, self.folder) if self.folder else lowered.compile()
 
 
+class _Call(NamedTuple):
+    run: Callable[..., Any]
+    inputs: list[int]
+    outputs: list[int]
+    last_used: list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Compiled parts, and the values that pass between them. It holds no operations, so it can be stored."""
+
+    inputs: Sequence[int]
+    constants: dict[int, jax.Array]
+    calls: list[_Call]
+    outputs: Sequence[int]
+    copied: list[int]  # Each result must be an array of its own, since the caller may donate it.
+    sharding: Sharding
+
+    def __call__(self, *arguments: Any) -> list[jax.Array]:
+        values = self.constants | dict(zip(self.inputs, arguments, strict=True))
+        for call in self.calls:
+            values.update(zip(call.outputs, call.run(*[values[it] for it in call.inputs]), strict=True))
+            for value in call.last_used:
+                values.pop(value, None)
+        results = [values[it] for it in self.outputs]
+        for index in self.copied:
+            results[index] = jax.device_put(results[index], self.sharding, may_alias=False)
+        return results
+
+
 @dataclasses.dataclass
 class _Part:
     ops: list[Op]
@@ -49,7 +79,8 @@ class _Part:
     outputs: list[int]
     n_reused: int  # This many of the first inputs are overwritten by the first outputs.
     last_used: list[int]  # No later part needs these values.
-    run: Any = None
+    branches: Sequence["Partition"] = ()  # Of a `cond`, which has these in place of operations.
+    executable: Any = None
 
     def key(self) -> Hashable:
         """Equal for parts that compute the same function of their inputs."""
@@ -59,45 +90,39 @@ class _Part:
         return tuple(op.kind for op in self.ops), tuple(numbers[it] for it in used), self.n_reused
 
 
-class Program:
+class Partition:
     """A graph, cut at its repeats. `reuse` says which inputs may be overwritten, and by which outputs."""
 
-    def __init__(self, graph: Graph, reuse: Mapping[int, int], sharding: Sharding) -> None:
-        self._graph, self._sharding = graph, sharding
-        self._inputs, self._outputs = graph.inputs, graph.outputs
+    def __init__(self, graph: Graph, reuse: Mapping[int, int]) -> None:
+        self._graph, self._reuse = graph, reuse
         self._parts: list[_Part] = []
-        self._branches: list[Program] = []
-        self._constants: dict[int, jax.Array] = {}
         predecessors = {graph.outputs[result]: graph.inputs[index] for index, result in reuse.items()}
         self._cut({old: new for new, old in predecessors.items()})
-        # Each result must be an array of its own, since the caller may donate it.
-        own = {it for part in self._parts for it in part.outputs} | {graph.inputs[index] for index in reuse}
-        first = {value: index for index, value in reversed(list(enumerate(graph.outputs)))}
-        self._copied = [index for index, it in enumerate(graph.outputs) if it not in own or first[it] < index]
 
-    def __call__(self, *arguments: Any) -> list[jax.Array]:
-        values = self._constants | dict(zip(self._inputs, arguments, strict=True))
-        for part in self._parts:
-            values.update(zip(part.outputs, part.run(*[values[it] for it in part.inputs]), strict=True))
-            for value in part.last_used:
-                values.pop(value, None)
-        results = [values[it] for it in self._outputs]
-        for index in self._copied:
-            results[index] = jax.device_put(results[index], self._sharding, may_alias=False)
-        return results
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Running it needs none of the operations."""
-        parts = [dataclasses.replace(it, ops=[]) for it in self._parts]
-        return vars(self) | {"_graph": None, "_parts": parts}
-
-    def compile(self, compiler: Compiler) -> None:
+    def compile(self, compiler: Compiler) -> Program:
         """XLA's passes use one core for a program, so several programs are compiled at once."""
         with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
             jobs = [(equal, pool.submit(compiler.compile, it)) for equal, it in self._lowered(compiler)]
         for equal, job in jobs:
             for part in equal:
-                part.run = job.result()
+                part.executable = job.result()
+        return self._program(compiler.sharding)
+
+    def _program(self, sharding: Sharding) -> Program:
+        graph, calls, constants = self._graph, [], {}
+        for part in self._parts:
+            branches = [it._program(sharding) for it in part.branches]
+            run = functools.partial(_run_branch, branches) if branches else part.executable
+            calls.append(_Call(run, part.inputs, part.outputs, part.last_used))
+        for value in graph.constants.keys() & itertools.chain(graph.outputs, *(it.inputs for it in calls)):
+            constant = graph.constants[value]
+            if not isinstance(constant, jax.Array):
+                constant = np.asarray(constant, graph.avals[value].dtype)
+            constants[value] = jax.device_put(constant, sharding)
+        own = {it for call in calls for it in call.outputs} | {graph.inputs[index] for index in self._reuse}
+        first = {value: index for index, value in reversed(list(enumerate(graph.outputs)))}
+        copied = [index for index, it in enumerate(graph.outputs) if it not in own or first[it] < index]
+        return Program(graph.inputs, constants, calls, graph.outputs, copied, sharding)
 
     def _cut(self, successors: Mapping[int, int]) -> None:
         """Makes the parts from the last to the first, so that each knows what the later ones need."""
@@ -117,24 +142,12 @@ class Program:
             needed.update(inputs)
             if start in choices:
                 op = graph.ops[start]
-                run = self._chooser(op, choices[start], reused)
-                self._parts.append(_Part([], op.inputs, op.outputs, 0, last_used, run))
+                branches = _cut_branches(op, choices[start], reused)
+                self._parts.append(_Part([], op.inputs, op.outputs, 0, last_used, branches))
             else:
                 inputs, outputs = _unique([*reused, *inputs]), _unique([*reused.values(), *made])
                 self._parts.append(_Part(ops, inputs, outputs, len(reused), last_used))
         self._parts.reverse()
-
-    def _chooser(self, cond: Op, graphs: Sequence[Graph], reused: Mapping[int, int]) -> Callable[..., Any]:
-        """A `cond` that is decided on the host, so that its branches can be cut too."""
-        counts, places = collections.Counter(cond.inputs), {it: at for at, it in enumerate(cond.outputs)}
-        reuse = {
-            at: places[reused[it]]
-            for at, it in enumerate(cond.inputs[1:])
-            if it in reused and counts[it] == 1
-        }
-        branches = [Program(graph, reuse, self._sharding) for graph in graphs]
-        self._branches += branches
-        return functools.partial(_run_branch, branches)
 
     def _lowered(self, compiler: Compiler) -> Iterator[tuple[list[_Part], Any]]:
         """Each set of equal parts, with their program. A constant that differs among them is an argument."""
@@ -152,15 +165,9 @@ class Program:
             for part in equal:
                 part.inputs = [it for at, it in enumerate(part.inputs) if at not in fixed]
             yield equal, self._lower(first, constants, compiler)
-        for value in graph.constants.keys() & itertools.chain(
-            graph.outputs, *(it.inputs for it in self._parts)
-        ):
-            constant = graph.constants[value]
-            if not isinstance(constant, jax.Array):
-                constant = np.asarray(constant, graph.avals[value].dtype)
-            self._constants[value] = jax.device_put(constant, self._sharding)
-        for branch in self._branches:
-            yield from branch._lowered(compiler)
+        for part in self._parts:
+            for branch in part.branches:
+                yield from branch._lowered(compiler)
 
     def _lower(self, part: _Part, constants: Mapping[int, Any], compiler: Compiler) -> Any:
         def run_part(*arguments: Any) -> list[Any]:
@@ -176,6 +183,15 @@ class Program:
 
         avals = (self._graph.avals[it] for it in part.inputs)
         return compiler.lower(run_part, avals, range(part.n_reused))
+
+
+def _cut_branches(cond: Op, graphs: Sequence[Graph], reused: Mapping[int, int]) -> list[Partition]:
+    """A `cond` is decided on the host, so that its branches can be cut too."""
+    counts, places = collections.Counter(cond.inputs), {it: at for at, it in enumerate(cond.outputs)}
+    reuse = {
+        at: places[reused[it]] for at, it in enumerate(cond.inputs[1:]) if it in reused and counts[it] == 1
+    }
+    return [Partition(graph, reuse) for graph in graphs]
 
 
 def _run_branch(branches: Sequence[Program], index: Any, *operands: Any) -> list[jax.Array]:
