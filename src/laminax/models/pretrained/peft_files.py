@@ -195,11 +195,13 @@ class Adapter:
     @contextlib.contextmanager
     def loading_base(self) -> Iterator[None]:
         """Suppresses the warning about a randomly initialised head, if this adapter supplies the head."""
+        brought = [name for name in self.arrays if ".lora_" not in name]
+        brings_pooler = any("pooler." in name for name in brought)
 
         def should_log(record: logging.LogRecord) -> bool:
-            text, brought = record.getMessage(), [name for name in self.arrays if ".lora_" not in name]
-            lacks_pooler = "pooler/" in text and not any("pooler." in name for name in brought)
-            return lacks_pooler or not brought or not text.startswith("Missing from")
+            missing = getattr(record, "missing", ())
+            lacks_pooler = not brings_pooler and any("pooler/" in path for path in missing)
+            return lacks_pooler or not brought or not missing
 
         logging.getLogger("laminax").addFilter(should_log)
         try:

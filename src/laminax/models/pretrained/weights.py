@@ -243,7 +243,8 @@ def _report(model: Pretrained, source: str, fresh: list[str], skipped: dict[str,
         expected.append("head/")
     if unexpected := [path for path in fresh if not path.startswith(tuple(expected))]:
         level = logging.INFO if model.mode == "train" else logging.WARNING
-        logger.log(level, "Missing from %s, and so random until trained: %s.", source, _first_few(unexpected))
+        message = "Missing from %s, and so random until trained: %s."
+        logger.log(level, message, source, _first_few(unexpected), extra={"missing": unexpected})
 
 
 def _first_few(names: list[str]) -> str:
