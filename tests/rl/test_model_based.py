@@ -76,6 +76,7 @@ def test_only_a_stochastic_model_sees_a_risk_that_the_mean_hides(n_samples, acti
 
 
 @pytest.mark.slow
-def test_the_shipped_config_solves_cartpole(laminax, tmp_path):
-    laminax("train", "model_based_cartpole", "--output-dir", tmp_path)
+@pytest.mark.parametrize("seed", range(3))
+def test_the_shipped_config_solves_cartpole(laminax, tmp_path, seed):
+    laminax("train", "model_based_cartpole", "--output-dir", tmp_path, "--set", f"train.random_seed={seed}")
     assert pipelines.evaluate(tmp_path, n_episodes=100)["return"] >= 475
