@@ -70,6 +70,26 @@ def test_no_output_leaves_the_bounds_and_each_method_is_tighter(seed):
     assert_sound_and_ordered(with_random_weights(model, (1, 3), seed), (3,), seed)
 
 
+@pytest.fixture
+def optimizations():
+    """The quick tests turn XLA's optimisations off."""
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+def test_narrow_boxes_are_enclosed_when_xla_optimises(optimizations):
+    model = tl.Serial(tl.Dense(6), tl.Gelu(), tl.Residual(tl.Dense(6), tl.Gelu()), tl.Dense(2))
+    model, generator = with_random_weights(model, (1, 3), 4), np.random.default_rng(0)
+    centre, radius = generator.normal(size=(400, 3)), np.geomspace(1e-8, 0.03, 400)[:, None]
+    lower, upper = np.float32(centre - radius), np.float32(centre + radius)
+    corners = np.reshape(list(itertools.product([False, True], repeat=3)), (8, 1, 3))
+    outputs = np.asarray(model(np.where(corners, lower, upper)))
+    low, high = bounds(model, lower, upper, "crown")
+    assert (np.maximum(low - outputs, outputs - high) / (1 + np.abs(outputs))).max() < 3e-6
+
+
 def test_convolutions_pooling_and_batch_norm_pass():
     model = tl.Serial(
         *(tl.Conv(3, (3, 3), padding="SAME"), tl.BatchNorm(), tl.Relu(), tl.AvgPool((2, 2))),

@@ -116,8 +116,7 @@ class _Curve(NamedTuple):
     def usual_slopes(self) -> jax.Array:
         """For each side, the slope of the chord or of the tangent at the middle, whichever is tighter."""
         middle, width = self.points[:2].mean(axis=0), self.points[1] - self.points[0]
-        # Over a tiny box a chord's slope is rounding noise, which XLA may compute differently for each use.
-        is_wide = width > 1e-3 * (1 + jnp.abs(middle))
+        is_wide = width > 1e-3 * (1 + jnp.abs(middle))  # Otherwise the chord's slope is rounding noise.
         tangent = self.derivative(middle)
         chord = jnp.where(is_wide, (self.values[1] - self.values[0]) / jnp.where(is_wide, width, 1), tangent)
 
@@ -125,6 +124,7 @@ class _Curve(NamedTuple):
             heights = [side * (slope * middle + self.offset(slope, side)) for slope in (chord, tangent)]
             return jnp.where(heights[0] < heights[1], chord, tangent)
 
+        # A line's offset must be that of its very slope, which XLA would round anew for each use.
         return jax.lax.optimization_barrier(jnp.stack([better(-1), better(1)]))
 
 
