@@ -23,7 +23,8 @@ collect_ignore_glob = ["extensions/toy_*.py"]  # Importing one registers it.
 # These train whole models or start processes, so `make test` leaves them to `make test-integration`.
 INTEGRATION = re.compile(
     r"tests/(accelerators|cli|examples|extensions|pipelines|research|rl|trax_parity)/"
-    r"|/test_(devices|fuzz|hosts|manual|replaced_layers|sharded_runs|signals|stored_programs|stored_runs)\.py"
+    r"|tests/supervised/(?!decoding/|test_(flops|loop|lr_schedules)\.py)"
+    r"|/test_(frozen|fuzz|kfac|manual|policy|replaced_layers|stored_programs|stored_runs|transformer_xl)\.py"
 )
 
 
