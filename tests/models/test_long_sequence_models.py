@@ -100,7 +100,7 @@ def test_a_reformer_needs_about_as_much_activation_memory_with_twelve_blocks_as_
 
     two, twelve, ordinary = memory(2), memory(12), memory(12, keep_activations=True)
     print(f"{two=} {twelve=} {ordinary=}")
-    assert twelve < 1.2 * two
+    assert twelve < 1.05 * two
     assert ordinary > 4 * twelve
 
 

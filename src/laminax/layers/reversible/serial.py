@@ -1,5 +1,6 @@
 """A stack whose backward pass rebuilds each layer's inputs from its outputs."""
 
+import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -119,6 +120,7 @@ class ReversibleSerial(Serial, ReversibleLayer):
             outputs, output_grads, step_weights, visit = jax.lax.optimization_barrier(
                 (stack[:n_out], stack_grads[:n_out], step_weights, visit)
             )
+            step_weights = _after(output_grads, step_weights)
             with (
                 frames.reopened(call_policy, at, step, step_weights, visit.state, visit.key),
                 side_outputs.collecting(),
@@ -134,6 +136,17 @@ class ReversibleSerial(Serial, ReversibleLayer):
                 own_grads[owner] = jax.tree.map(jnp.add, own_grads[owner], grad) if is_shared else grad
         weight_grads = tree.nest(self, "weights", lambda it: own_grads.get(id(it), tree.EMPTY))
         return stack_grads, weight_grads, None, None, None
+
+
+def _after(grads: Tree, weights: Tree) -> Tree:
+    """The same weights, but available only once `grads` are.
+
+    On a CPU, XLA drops barriers before it orders the work. It would then undo steps faster than it takes
+    their gradients, and hold the activations of all those in between.
+    """
+    floats = [it for it in jax.tree.leaves(grads) if jnp.issubdtype(it.dtype, jnp.floating) and it.size]
+    either = sum(it[(0,) * it.ndim] for it in floats) > 0
+    return jax.tree.map(functools.partial(jnp.where, either), weights, jax.lax.optimization_barrier(weights))
 
 
 def _out_of_half_precision(x: Any) -> Any:
