@@ -7,6 +7,7 @@ from laminax import layers as tl
 from laminax import shapes
 from laminax.errors import ConfigError
 from laminax.layers.base import side_outputs
+from laminax.supervised.flops import count_flops
 
 X = np.random.default_rng(0).normal(size=(3, 11, 6)).astype(np.float32)
 
@@ -54,14 +55,15 @@ def test_it_equals_a_plain_loop_over_the_experts(n_experts, k, factor, mode, cap
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
 def test_its_cost_follows_k_and_not_the_number_of_experts(mode):
-    def flops(n_experts, k):
+    def flops_and_memory(n_experts, k):
         layer, x = tl.MixtureOfExperts(128, 256, n_experts, k), shapes.ShapeDtype((8, 512, 128))
-        weights, state = shapes.as_abstract(layer.weights_and_state_signature(x))
+        x, (weights, state) = shapes.as_abstract((x, layer.weights_and_state_signature(x)))
         run = jax.jit(lambda x, weights: layer.pure_fn(x, weights, state, None, mode=mode)[0])
-        return run.lower(shapes.as_abstract(x), weights).compile().cost_analysis()["flops"]
+        memory = run.lower(x, weights).compile().memory_analysis().temp_size_in_bytes
+        return np.array([count_flops(run, x, weights), memory])
 
-    assert flops(32, 2) < 1.1 * flops(4, 2)
-    assert 1.9 < flops(8, 4) / flops(8, 2) < 2.1
+    assert np.all(flops_and_memory(32, 2) < 1.1 * flops_and_memory(4, 2))
+    assert 1.9 < flops_and_memory(8, 4)[0] / flops_and_memory(8, 2)[0] < 2.1
 
 
 def test_more_choices_than_experts_are_refused():

@@ -2,6 +2,9 @@ import random
 import time
 from pathlib import Path
 
+import gin
+import jax
+import numpy as np
 import pytest
 
 import laminax
@@ -10,6 +13,7 @@ from laminax.checkpoints import CheckpointStore
 from laminax.pipelines import evaluate, training
 from laminax.runs.folder import RunFolder
 from laminax.supervised import train
+from laminax.supervised.flops import count_flops
 from tests.processes import TINY_LM, output_of, sets, started, wait_until
 from tests.supervised import small_runs
 
@@ -76,3 +80,27 @@ def test_lm_small_learns_shakespeare_in_both_precisions(shared_data, tmp_path):
     assert losses["bfloat16"] == pytest.approx(losses["float32"], abs=0.03)
     assert evaluate(tmp_path / "float32")["loss"] == pytest.approx(losses["float32"], abs=1e-5)
     assert laminax.load(tmp_path / "bfloat16").named_weights()["logits/kernel"].dtype == "float32"
+
+
+def test_moe_small_learns_at_no_more_flops_than_lm_small(laminax, tmp_path):
+    def flops(name):
+        with config.isolated():
+            config.parse(name)
+            model = gin.query_parameter("train.model").scoped_configurable_fn(mode="train")
+        tokens = np.zeros((12, 64), np.int32)
+        weights, state = model.init(tokens)
+        return count_flops(lambda it: model.pure_fn(tokens, it, state, jax.random.PRNGKey(0))[0], weights)
+
+    assert 0.95 < flops("moe_small") / flops("lm_small") <= 1
+    laminax("train", "moe_small", "--output-dir", tmp_path, "--set", "STEPS=200")
+    assert evaluate(tmp_path)["loss"] < 2.8  # The frequencies of single letters would give about 3.
+
+
+def test_xl_small_learns_and_evaluates_with_another_memory(laminax, tmp_path):
+    laminax("train", "xl_small", "--output-dir", tmp_path, "--set", "STEPS=200")
+    loss = evaluate(tmp_path)["loss"]
+    assert loss < 2.8
+    shorter, longer = (
+        evaluate(tmp_path, overrides=[f"TransformerXL.eval_memory_length={it}"])["loss"] for it in (1, 128)
+    )
+    assert shorter > loss + 0.01 and 0 < abs(longer - loss) < 0.1

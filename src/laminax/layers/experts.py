@@ -44,8 +44,16 @@ class _ExpertDense(Affine):
 
     def forward(self, inputs: tuple[Float[Array, "groups rows width"], Any]) -> tuple[jax.Array, Any]:
         groups, experts = inputs
-        kernel, bias = (it if experts is None else it[experts] for it in self.weights)
-        return ops.contract("gri,gio->gro", groups, kernel) + bias[:, None], experts
+        kernel, bias = self.weights
+        if experts is None:
+            return ops.contract("gri,gio->gro", groups, kernel) + bias[:, None], None
+
+        def of_group(group: tuple[jax.Array, jax.Array]) -> jax.Array:
+            rows, expert = group
+            return ops.contract("ri,io->ro", rows, jnp.asarray(kernel)[expert]) + jnp.asarray(bias)[expert]
+
+        # One at a time, since the kernels of all groups at once would be several copies of the weights.
+        return jax.lax.map(of_group, (groups, experts)), experts
 
 
 @configurable
