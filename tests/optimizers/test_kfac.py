@@ -18,11 +18,12 @@ def flat(model):
     return np.concatenate([np.ravel(it) for it in model.named_weights().values()], dtype=np.float64)
 
 
-def first_step(model, batch, loss, **options):
+def first_step(model, batch, loss, n_microbatches=1, **options):
     """The weights, and the direction that the first step takes from them."""
     model.init(shapes.signature(batch[0]), jax.random.PRNGKey(0))
     before = flat(model)
-    Loop(model, TrainTask([batch], loss, optimizers.KFAC(0.5, 0.01, **options)), progress=False).run(1)
+    task = TrainTask([batch], loss, optimizers.KFAC(0.5, 0.01, **options))
+    Loop(model, task, n_microbatches=n_microbatches, progress=False).run(1)
     return before, (before - flat(model)) / 0.5
 
 
@@ -53,6 +54,38 @@ def test_each_estimator_gives_its_kronecker_factors_of_a_softmax(estimator, tole
     fisher = np.kron(rows.T @ rows / 40, of_outputs / 40)
     expected = np.linalg.solve(fisher + 0.01 * np.eye(12), (rows.T @ errors / 40).ravel())
     assert np.linalg.norm(step - expected) < tolerance * np.linalg.norm(expected)
+
+
+def test_a_vector_of_outputs_is_one_for_each_example():
+    model = tl.Serial(tl.Dense(1), tl.Fn("Squeeze", lambda it: it[:, 0]))
+    weights, step = first_step(model, (X, Y[:, 0]), tl.L2Loss(), estimator="empirical")
+    rows = with_ones(X)
+    errors = 2 * (rows @ weights - Y[:, 0])
+    fisher = rows.T @ rows / 40 * (errors**2).mean()
+    np.testing.assert_allclose(step, np.linalg.solve(fisher + 0.01 * np.eye(4), rows.T @ errors / 40), 1e-3)
+
+
+def test_a_summed_loss_has_the_curvature_of_all_its_microbatches():
+    batch = X.repeat(4, axis=0), LABELS.repeat(4), np.ones(160, np.float32)
+    model = tl.Serial(tl.Dense(3), tl.LogSoftmax())
+    weights, step = first_step(model, batch, tl.CrossEntropySum(), n_microbatches=4, estimator="exact")
+    rows = with_ones(X)
+    p = special.softmax(rows @ weights.reshape(4, 3), axis=1)
+    fisher = 4 * np.kron(rows.T @ rows / 40, np.diag(p.sum(axis=0)) - p.T @ p)
+    expected = np.linalg.solve(fisher + 0.01 * np.eye(12), 4 * (rows.T @ (p - np.eye(3)[LABELS])).ravel())
+    assert np.linalg.norm(step - expected) < 0.01 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("estimator", ["sampled", "exact"])
+def test_a_loss_with_no_curvature_gets_the_empirical_one(estimator):
+    picking = tl.Fn("Picking", lambda log_probs, labels: -log_probs[np.arange(40), labels].mean())
+    model = tl.Serial(tl.Dense(3), tl.LogSoftmax())
+    weights, step = first_step(model, (X, LABELS), picking, estimator=estimator)
+    rows = with_ones(X)
+    errors = special.softmax(rows @ weights.reshape(4, 3), axis=1) - np.eye(3)[LABELS]
+    fisher = np.kron(rows.T @ rows / 40, errors.T @ errors / 40)
+    expected = np.linalg.solve(fisher + 0.01 * np.eye(12), (rows.T @ errors / 40).ravel())
+    assert np.linalg.norm(step - expected) < 1e-3 * np.linalg.norm(expected)
 
 
 def test_a_convolutions_step_is_that_of_a_dense_layer_on_its_windows():

@@ -40,7 +40,8 @@ class KFAC(Optimizer):
         estimator: "sampled" draws targets from the model, at the cost of one more forward and backward pass.
             "exact" takes their expectation, by one backward pass for each class or output. Both give the
             Gauss-Newton matrix of a cross-entropy or of a loss on each output by itself. "empirical" uses
-            the loss's own gradients, which suits any loss but is a poorer guide.
+            the loss's own gradients, which suits any loss but is a poorer guide. The others fall back on it
+            where the loss has no curvature, such as one that only picks a log-probability.
         curvature_decay: The decay of the moving averages of the moments.
         curvature_period, inverse_period: The moments are measured, and inverted, every this many steps.
             Early on, while they change quickly, both happen more often.
@@ -166,10 +167,11 @@ class KFAC(Optimizer):
                     path: jnp.abs(it.astype(jnp.result_type(it, 1.0))) ** 2 for path, it in of_weights.items()
                 }
 
+            empirical = grads[index] * signs.size**0.5
             if self._estimator == "empirical":
-                found = measure(grads[index] * signs.size**0.5)
+                found = measure(empirical)
             else:
-                hessian = _Hessian(lambda it, place=with_output: loss_of(place(it, outputs)), output)
+                hessian = _Hessian(lambda it, put=with_output: loss_of(put(it, outputs)), output, empirical)
                 found = (
                     measure(hessian.sample(key)) if self._estimator == "sampled" else hessian.summed(measure)
                 )
@@ -211,10 +213,10 @@ class _Hessian:
 
     A loss on each output by itself has only the first term, and a cross-entropy only the second. Two
     products with the Hessian determine both: the second term sends a row of ones to zero, and it alone has
-    entries off the diagonal.
+    entries off the diagonal. If the loss has neither, the outer products of `fallback` stand in for it.
     """
 
-    def __init__(self, loss_of: Any, outputs: Array) -> None:
+    def __init__(self, loss_of: Any, outputs: Array, fallback: Array) -> None:
         def times(at: Array, direction: Array) -> Array:
             return jax.jvp(jax.grad(loss_of), (at,), (direction,))[1]
 
@@ -225,22 +227,22 @@ class _Hessian:
         off_diagonal = times(zeros, zeros.at[..., 0].set(1))[..., 1:2].sum(axis=-1, keepdims=True)
         self._root_w = self._width * jnp.sqrt(jnp.where(off_diagonal < 0, -off_diagonal, 0))
         self._p = jax.nn.softmax(outputs)
+        self._fallback = jnp.where(self._root_d.any() | self._root_w.any(), 0, fallback)
 
     def sample(self, key: Array) -> Array:
         """Rows whose expected outer product is the Hessian."""
         noise_key, class_key = jax.random.split(key)
         drawn = jax.nn.one_hot(jax.random.categorical(class_key, self._outputs), self._width)
         noise = jax.random.rademacher(noise_key, self._outputs.shape, self._outputs.dtype)
-        return self._root_d * noise + self._root_w * (drawn - self._p)
+        return self._root_d * noise + self._root_w * (drawn - self._p) + self._fallback
 
     def summed(self, function: Any) -> Any:
         """The sum of `function` over the columns of a square root of the Hessian."""
 
         def at(column: Array) -> Any:
             unit = jax.nn.one_hot(column, self._width)
-            return function(
-                self._root_d * unit + self._root_w * jnp.sqrt(self._p[..., column, None]) * (unit - self._p)
-            )
+            of_softmax = self._root_w * jnp.sqrt(self._p[..., column, None]) * (unit - self._p)
+            return function(self._root_d * unit + of_softmax + (column == 0) * self._fallback)
 
         add = functools.partial(jax.tree.map, jnp.add)
         return jax.lax.fori_loop(

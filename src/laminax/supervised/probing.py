@@ -19,7 +19,7 @@ from laminax.layers.base.calls import Named
 from laminax.ops.windows import with_one_batch_axis
 from laminax.optimizers.curvature import LinearMap, Moments, Pass
 from laminax.supervised.feeds import Batch
-from laminax.supervised.objective import Objective
+from laminax.supervised.objective import Objective, count_rows
 from laminax.trees import Tree
 
 
@@ -85,10 +85,11 @@ class ModelProbe:
         def between(outputs: Tree) -> Tree:
             leaves, structure = jax.tree.flatten(outputs)
             are_floats = [jnp.issubdtype(it.dtype, jnp.floating) for it in leaves]
-            new = iter(exchange([it for it, is_float in zip(leaves, are_floats, strict=True) if is_float]))
+            pairs = list(zip(leaves, are_floats, strict=True))
+            # The last axis holds one example's values, so a vector is a column.
+            new = iter(exchange([it[:, None] if it.ndim == 1 else it for it, is_float in pairs if is_float]))
             return jax.tree.unflatten(
-                structure,
-                (next(new) if is_float else it for it, is_float in zip(leaves, are_floats, strict=True)),
+                structure, (next(new).reshape(it.shape) if is_float else it for it, is_float in pairs)
             )
 
         objective, (model, loss) = copy.copy(self.objective), copies[id(self.objective.layer)].sublayers
@@ -100,7 +101,12 @@ class ModelProbe:
             results = objective(
                 part, self.weights | moving, self.state, random.derive(*self.clock), **options
             )
-            return results[0][0].value
+        # One microbatch stands for them all, which matters to a loss that is a sum.
+        counted, scale = (
+            results[0][0],
+            count_rows(self.batch) / count_rows(part) if self.n_microbatches > 1 else 1,
+        )
+        return counted.finish(jax.tree.map(lambda it: scale * it, counted.totals))
 
 
 def _watching(layer: Any, linear_map: LinearMap, sums: Moments, x: jax.Array) -> jax.Array:
