@@ -1,6 +1,9 @@
 import json
 
+import jax
 import numpy as np
+import pandas
+import pytest
 
 from laminax import layers as tl
 from laminax import optimizers
@@ -49,6 +52,26 @@ def test_a_loss_that_stays_high_is_accepted_and_the_filter_can_join_a_run(tmp_pa
     trained(levels, tmp_path, n_steps=5, spikes=False)
     assert 85 < trained(levels, tmp_path)[0] < 95
     assert "afresh" not in caplog.text
+
+
+def moments_after(losses):
+    spikes = SpikeFilter()
+    return jax.lax.scan(lambda *it: spikes.judge(*it)[::-1], spikes.initial_moments(), np.float32(losses))[0]
+
+
+def test_the_moments_start_as_plain_ones_and_end_as_moving_ones():
+    losses = np.random.default_rng(0).normal(5, 0.1, 1000)
+    np.testing.assert_allclose(moments_after(losses[:40]), [40, losses[:40].mean(), losses[:40].var()], 1e-4)
+    moving = pandas.Series(losses).ewm(alpha=0.02, adjust=False)
+    expected = [1000, moving.mean().iloc[-1], moving.var(bias=True).iloc[-1]]
+    np.testing.assert_allclose(moments_after(losses), expected, 1e-4)
+
+
+@pytest.mark.parametrize(("step", "n_steps"), [(3, 100), (0, 5000)])
+def test_an_outlier_in_the_burn_in_does_not_hide_later_spikes(step, n_steps):
+    losses = noisy(n_steps)
+    losses[step] = 1e20
+    assert SpikeFilter().judge(moments_after(losses), 50.0)[0]
 
 
 def test_four_devices_with_sharded_experts_have_the_losses_of_one_and_skip_the_same_step():

@@ -11,6 +11,8 @@ from laminax.config import configurable
 
 __all__ = ["SpikeFilter"]
 
+_LARGEST_SQUARE = 1e36  # An infinite variance would never decay.
+
 
 @configurable
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +21,7 @@ class SpikeFilter:
 
     The moving mean and variance decay by `decay` at each step, and a spike enters them clipped to the
     threshold. So one spike hardly moves them, and a loss that stays high is soon accepted. The first
-    `n_burn_in_steps` are never skipped.
+    `n_burn_in_steps` are never skipped, and are clipped only if they also exceed the mean many times over.
     """
 
     threshold: float = 6.0
@@ -40,6 +42,9 @@ class SpikeFilter:
         count, mean, variance = moments
         # With no floor, a loss that had been constant would never be allowed to rise.
         limit = self.threshold * jnp.maximum(jnp.sqrt(variance), 1e-3 * jnp.abs(mean) + 1e-12)
-        is_spike = (count >= self.n_burn_in_steps) & (loss - mean > limit)
-        gap, share = jnp.where(is_spike, limit, loss - mean), jnp.maximum(1 - self.decay, 1 / (count + 1))
-        return is_spike, jnp.stack([count + 1, mean + share * gap, (1 - share) * (variance + share * gap**2)])
+        is_ready = count >= self.n_burn_in_steps
+        widest = jnp.where(is_ready, limit, jnp.maximum(limit, self.threshold * jnp.abs(mean)))
+        gap = jnp.where(count > 0, jnp.minimum(loss - mean, widest), loss)
+        share, square = jnp.maximum(1 - self.decay, 1 / (count + 1)), jnp.minimum(gap**2, _LARGEST_SQUARE)
+        moments = jnp.stack([count + 1, mean + share * gap, (1 - share) * (variance + share * square)])
+        return is_ready & (loss - mean > limit), moments
