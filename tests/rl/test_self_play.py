@@ -116,6 +116,29 @@ def test_a_game_past_the_limit_or_with_forgetful_players_is_refused(monkeypatch)
         rl.GameTree("kuhn_poker")
 
 
+def test_chances_that_do_not_sum_to_one_are_refused(monkeypatch):
+    monkeypatch.setattr(games.KuhnPoker, "chance_outcomes", lambda _: [(0, 1 / 3), (1, 1 / 3)])
+    with pytest.raises(ConfigError, match="sum to 1"):
+        rl.GameTree("kuhn_poker")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name", ["pig", "catch", "leduc_poker(foo=1)"])
+def test_a_game_that_openspiel_cannot_lay_out_is_refused(name):
+    pytest.importorskip("pyspiel")
+    with pytest.raises(ConfigError, match="cannot lay out"):
+        rl.GameTree(name)
+
+
+@pytest.mark.peers
+def test_it_learns_a_game_of_openspiels(laminax, tmp_path):
+    pytest.importorskip("pyspiel")
+    settings = "--set", 'NFSP.game="leduc_poker"', "--set", "train.steps=300000"
+    laminax("train", "nfsp_kuhn", "--output-dir", tmp_path, *settings)
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["exploitability"] < 2  # Random play has 2.37.
+
+
 @pytest.mark.slow
 def test_the_shipped_config_nears_an_equilibrium_on_four_seeds_of_five(laminax, tmp_path):
     ends = []

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -91,7 +92,13 @@ class GameTree:
 
     def __init__(self, game: Any) -> None:
         self.names: list[str] = []
-        nodes, states = self._walk(_first_state(game))
+        try:
+            nodes, states = self._walk(_first_state(game))
+        except getattr(sys.modules.get("pyspiel"), "SpielError", ()) as error:
+            raise ConfigError(
+                f"OpenSpiel cannot lay out the game {game}: {error} A game needs valid parameters, "
+                "information-state strings, and chance outcomes that are listed."
+            ) from error
         self.n_players = len(next(it["returns"] for it in nodes if it["returns"] is not None))
         self.n_actions = 1 + max(max(it["actions"]) for it in states)
 
@@ -172,6 +179,10 @@ class GameTree:
 
 def _chance_children(state: Any, node: dict[str, Any]) -> Iterator[dict[str, Any]]:
     actions, probabilities = zip(*state.chance_outcomes(), strict=True)
+    if min(probabilities) < 0 or abs(sum(probabilities) - 1) > 1e-5:
+        raise ConfigError(
+            f"The game's chance outcomes need probabilities that sum to 1, got {probabilities}."
+        )
     cumulative = [*np.cumsum(probabilities[:-1]), 1.0]
     for action, probability, bound in zip(actions, probabilities, cumulative, strict=True):
         chance = node["chances"] * probability
