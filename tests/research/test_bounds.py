@@ -194,3 +194,21 @@ def test_a_stopped_gradient_and_a_curve_far_from_zero_are_enclosed(model, box, e
 def test_an_activation_that_declares_nothing_is_refused():
     with pytest.raises(ConfigError, match="kinks"):
         tl.Activation("Square", jax.numpy.square)
+
+
+def test_linear_bounds_refuse_a_model_that_mixes_rows():
+    model, x = tl.Fn("Centre", lambda x: x - x.mean(axis=0)), np.float32([[0], [4]])
+    np.testing.assert_array_equal(research.output_bounds(model, x, x, "interval"), 2 * [[[-2], [2]]])
+    with pytest.raises(ConfigError, match="mixes"):
+        research.output_bounds(model, x, x, "crown")
+    low, high = bounds(model, x, x, "crown")
+    assert np.all(low <= model(x)) and np.all(model(x) <= high)
+
+
+@pytest.mark.parametrize("method", METHODS[:2])
+def test_limits_hold_only_the_values_that_lie_within_them(method):
+    x, labels = np.float32([[0.1, 0.9], [5, 200]]), np.zeros(2, np.int32)
+    robust = research.WorstCaseLogits(tl.Negate(), 0.5, method=method, limits=(0, 1), mode="eval")
+    np.testing.assert_allclose(robust((x, labels))[0], [[-0.6, -0.4], [-5.5, -199.5]], 1e-6)
+    with pytest.raises(ConfigError, match="lowest, highest"):
+        research.WorstCaseLogits(tl.Negate(), 0.5, limits=(1, 0))

@@ -146,6 +146,17 @@ def test_a_graph_that_cannot_be_solved_is_refused(factors, error, message):
         solve([factors], {"x": np.zeros((2, 1))}, {"x": Vectors(1)}, method="gauss_newton")
 
 
+def test_a_start_without_a_gradient_is_refused():
+    with pytest.raises(TrainingError, match="distance of zero"):
+        located(RANGES, start=0 * PLACES)
+
+
+def test_a_quaternion_must_have_unit_length():
+    poses = np.float32([[0, 0, 0, 0, 0, 0, 1], [0, 0, 0, 0, 0, 1, 1]])
+    with pytest.raises(DataError, match='Row 1 of "x"'):
+        solve([Factors(SE3().log, [("x", [0])])], {"x": poses}, {"x": SE3()})
+
+
 TRIANGLE = """VERTEX_SE2 10 0 0 0
 VERTEX_SE2 11 1.2 0.1 2
 VERTEX_SE2 12 0.4 1 -2
@@ -163,6 +174,17 @@ def test_a_triangle_closes(tmp_path):
     )
     expected = [[0, 0, 0], [1, 0, 2 * np.pi / 3], [0.5, 0.75**0.5, -2 * np.pi / 3]]
     np.testing.assert_allclose(jax.jit(PoseGraph.solve)(graph).values["poses"], expected, atol=1e-5)
+
+
+def test_a_triangle_closes_at_a_maps_coordinates(tmp_path):
+    shift, lines = np.array([500_000.3, 4_649_776.7, 0]), TRIANGLE.splitlines()
+    for index, words in enumerate(map(str.split, lines[:3])):
+        lines[index] = " ".join([*words[:2], *map(str, np.float64(words[2:]) + shift)])
+    (tmp_path / "a.g2o").write_text("\n".join(lines))
+    graph = read_g2o(tmp_path / "a.g2o")
+    expected = [[0, 0, 0], [1, 0, 2 * np.pi / 3], [0.5, 0.75**0.5, -2 * np.pi / 3]]
+    np.testing.assert_allclose(graph.solve().values["poses"] - shift, expected, atol=1e-4)
+    assert jax.jit(PoseGraph.solve)(graph).cost < 1e-8
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from laminax import layers as tl
 from laminax import optimizers, research, shapes
-from laminax.errors import ConfigError
+from laminax.errors import ConfigError, DataError
 from laminax.supervised import Loop, TrainTask
 
 X, Z, LOWERING = np.array([[0, 1], [1, 0]]), np.diag([1, -1]), np.array([[0, 0], [1, 0]])
@@ -93,6 +93,50 @@ def test_chains_of_a_flat_wave_function_reach_both_parities():
 def test_a_term_on_a_site_that_is_not_there_is_refused():
     with pytest.raises(ConfigError, match=r"sites \[2\]"):
         research.SpinOperator(2, [([2], X)])
+
+
+def test_a_model_may_give_a_column_but_no_more():
+    spins, matrix, start = all_spins(3), ising_matrix(3, 1, n_bonds=3), np.float32([[0.3], [-0.2], [0.1]])
+    hamiltonian, probabilities = research.transverse_field_ising(3), np.exp(2 * spins @ start[:, 0])
+
+    def exact(kernel):
+        state = jax.numpy.exp(spins @ kernel[:, 0])
+        return state @ matrix @ state / (state @ state)
+
+    def estimated(kernel):
+        return research.energy(hamiltonian, lambda it: it @ kernel, spins, probabilities)
+
+    np.testing.assert_allclose(jax.grad(estimated)(start), jax.grad(exact)(start), atol=1e-5)
+    assert research.metropolis(lambda it: it @ start, spins, KEY, 2).shape == spins.shape
+    with pytest.raises(ConfigError, match="one number for each"):
+        estimated(np.ones((3, 2)))
+
+
+def test_bits_are_not_taken_for_spins():
+    bits, flat = (all_spins(2) + 1) / 2, lambda it: 0 * it[:, 0]
+    with pytest.raises(DataError, match="Each spin"):
+        research.energy(research.transverse_field_ising(2), flat, bits)
+    with pytest.raises(DataError, match="Each spin"):
+        research.metropolis(flat, bits, KEY, 2)
+
+
+def test_an_energy_needs_a_hermitian_sum_of_terms():
+    hop, flat = np.kron(LOWERING, LOWERING.T), lambda it: 0 * it[:, 0]
+    both_ways = research.SpinOperator(2, [([0, 1], hop), ([1, 0], hop)])
+    assert research.energy(both_ways, flat, all_spins(2)) == pytest.approx(0.5)
+    with pytest.raises(ConfigError, match="Hermitian"):
+        research.energy(research.SpinOperator(2, [([0, 1], hop)]), flat, all_spins(2))
+
+
+@pytest.mark.slow
+def test_training_finds_the_steady_state_of_a_driven_spin_that_decays():
+    operator = research.lindbladian(research.SpinOperator(1, [([0], 0.5 * X)]), [([0], LOWERING)])
+    sampler = research.MonteCarlo(model := research.RBM(4), operator, research.squared_norm)
+    task = TrainTask([(np.ones((256, 2), np.float32),)] * 1500, tl.Mean(axis=None), optimizers.Adam(0.01))
+    Loop(sampler, task, progress=False).run(1500)
+    density = np.exp(np.asarray(model(all_spins(2)))).reshape(2, 2)
+    # The optical Bloch equations' solution, where the Rabi frequency equals the rate of decay.
+    np.testing.assert_allclose(density / np.trace(density), np.array([[1, -1j], [1j, 2]]) / 3, atol=0.01)
 
 
 def trained(n_sites, is_complex, n_steps, folder=None):

@@ -57,7 +57,22 @@ def output_bounds(
         low, high = _tightened(nodes, boxes, n_steps) if method == "optimized" else boxes[-1]
         return low[0], high[0]
 
-    return jax.lax.map(of_row, box)
+    mixes = len(box[0]) > 1 and _mixes_rows(affine_graph(model, box[0][:1].repeat(3, axis=0)))
+    if not frames.has_tracers(mixes) and mixes:
+        raise ConfigError(
+            f'"{method}" bounds each row by itself, but {model.name} mixes them. Use "interval".'
+        )
+    low, high = jax.lax.map(of_row, box)
+    return jnp.where(mixes, -jnp.inf, low), jnp.where(mixes, jnp.inf, high)  # Compiled code cannot raise.
+
+
+def _mixes_rows(nodes: Sequence[Node]) -> Any:
+    """Whether a change to the middle of three rows can reach another row's output."""
+    radii = [jnp.zeros(nodes[0].shape).at[1].set(1)]
+    for node in nodes[1:]:
+        inputs = [radii[it] for it in node.inputs]
+        radii.append(inputs[0] if node.activation else node.radius(*inputs))
+    return radii[-1].shape[:1] != (3,) or jnp.any(radii[-1][::2] > 0)
 
 
 def _checked(lower: ArrayLike, upper: ArrayLike) -> Box:
@@ -194,7 +209,7 @@ class WorstCaseLogits(Layer):
 
     A label's own logit is at its lower bound, and the others at their upper ones. So a cross-entropy on top
     trains on the bounds, and an accuracy is the certified accuracy. In `train` mode the radius grows from
-    zero over `n_warmup_steps`. Inputs never leave `limits`, such as `(0, 1)` for pixels.
+    zero over `n_warmup_steps`. A value within `limits`, such as `(0, 1)` for pixels, stays within them.
     """
 
     _is_transparent = True  # So that the model's weights keep their paths.
@@ -210,6 +225,8 @@ class WorstCaseLogits(Layer):
         mode: str = "train",
     ) -> None:
         require_numbers(self, least=0, epsilon=epsilon, n_warmup_steps=n_warmup_steps)
+        if not limits[0] < limits[1]:
+            raise ConfigError(f"WorstCaseLogits needs limits as (lowest, highest), got {limits}.")
         super().__init__(n_in=2, n_out=2)
         self.model, self._epsilon, self._method, self._limits = model, epsilon, method, limits
         self._n_warmup_steps, self._mode = n_warmup_steps, mode
@@ -223,7 +240,8 @@ class WorstCaseLogits(Layer):
         radius: Any = self._epsilon
         if self.mode == "train" and self._n_warmup_steps:
             radius *= jnp.minimum(current_step() / self._n_warmup_steps, 1)
-        box = jnp.clip(x - radius, *self._limits), jnp.clip(x + radius, *self._limits)
-        lower, upper = output_bounds(self.model, *box, self._method)
+        is_within = (self._limits[0] <= x) & (x <= self._limits[1])
+        low, high = (jnp.where(is_within, jnp.clip(it, *self._limits), it) for it in (x - radius, x + radius))
+        lower, upper = output_bounds(self.model, low, high, self._method)
         is_label = shaped_like(labels, lower[..., 0], "labels")[..., None] == jnp.arange(lower.shape[-1])
         return jnp.where(is_label, lower, upper), labels

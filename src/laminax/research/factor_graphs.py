@@ -88,7 +88,8 @@ def solve(
     found = search(*jax.lax.stop_gradient((start, *closed_over)))
     if not frames.has_tracers(found) and not np.isfinite(found.cost):
         raise TrainingError(
-            "The cost is not finite. Check the data for NaN. For gauss_newton, the factors must also "
+            "The cost or its gradient is not finite. Check the data for NaN, and start where the residuals "
+            "have derivatives, which a distance of zero does not. For gauss_newton, the factors must also "
             "determine every variable that is not fixed; levenberg_marquardt does not need that."
         )
     values = {name: jnp.where(graph.is_fixed[name], it, found.values[name]) for name, it in start.items()}
@@ -140,7 +141,7 @@ class _Graph:
         manifolds: Mapping[str, Manifold],
         fixed: Mapping[str, ArrayLike],
     ) -> None:
-        _check_shapes(factors, values, manifolds, fixed)
+        _check(factors, values, manifolds, fixed)
         self._manifolds, self._places, self.is_fixed, self._size = manifolds, {}, {}, 0
         for name, rows in values.items():
             places = np.arange(len(rows) * manifolds[name].n_dimensions, dtype=np.int32)
@@ -245,7 +246,8 @@ def _search(graph: _Graph, values: Values, damping: float, max_iterations: int, 
         system = graph.system(now.values)
         values = graph.retracted(now.values, system.solved(-system.gradient, damping))
         cost = graph.cost(values)
-        is_taken = (cost <= now.cost) | (damping == 0)
+        is_hopeless = jnp.any(system.is_free & ~jnp.isfinite(system.gradient))  # Its NaN ends the search.
+        is_taken = (cost <= now.cost) | (damping == 0) | is_hopeless
         has_converged = jnp.abs(now.cost - cost) <= tolerance * now.cost + 1e-12
         kept = jax.tree.map(functools.partial(jnp.where, is_taken), (values, cost), (now.values, now.cost))
         damping = jnp.where(is_taken, jnp.clip(damping / 10, jnp.sign(damping) * 1e-12), damping * 10)
@@ -274,7 +276,7 @@ def _implicit_backward(system: _System, grad: jax.Array) -> tuple[_System]:
 _implicit_step.defvjp(lambda system: (jnp.zeros_like(system.gradient), system), _implicit_backward)
 
 
-def _check_shapes(
+def _check(
     factors: Sequence[Factors], values: Values, manifolds: Mapping[str, Manifold], fixed: Mapping[str, Any]
 ) -> None:
     if not factors or not all(kind.variables for kind in factors):
@@ -284,6 +286,11 @@ def _check_shapes(
             raise ConfigError(f'The variables "{name}" need a manifold, such as SE2() or Vectors(3).')
         if rows.shape[1:] != (size := manifolds[name].size,):
             raise DataError(f'The variables "{name}" need the shape [n, {size}], got {list(rows.shape)}.')
+        if not frames.has_tracers(are_points := manifolds[name].contains(rows)) and not are_points.all():
+            raise DataError(
+                f'Row {are_points.argmin()} of "{name}" is not a point of {manifolds[name]}. '
+                "A quaternion must have length 1."
+            )
     for name, indices in [*fixed.items(), *(it for kind in factors for it in kind.variables)]:
         if name not in values:
             raise ConfigError(f'There are no variables "{name}". The groups are: {", ".join(values)}.')

@@ -30,6 +30,10 @@ class Manifold(abc.ABC):
     def log(self, a: jax.Array) -> jax.Array:
         """The inverse of `exp`."""
 
+    def contains(self, a: jax.Array) -> jax.Array:
+        """Whether each row of `size` numbers is a point."""
+        return jnp.ones(a.shape[:-1], bool)
+
     def between(self, a: jax.Array, b: jax.Array) -> jax.Array:
         """`b` in the frame of `a`."""
         return self.compose(self.inverse(a), b)
@@ -105,6 +109,9 @@ class SE3(Manifold):
     """
 
     size, n_dimensions = 7, 6
+
+    def contains(self, a: jax.Array) -> jax.Array:
+        return jnp.abs(_squared_norm(a[..., 3:])[..., 0] - 1) < 1e-3
 
     def compose(self, a: jax.Array, b: jax.Array) -> jax.Array:
         (u, s), (v, t) = (a[..., 3:6], a[..., 6:]), (b[..., 3:6], b[..., 6:])

@@ -10,10 +10,12 @@ import numpy as np
 from laminax.arguments import PathLike
 from laminax.data.text_files import open_text
 from laminax.errors import DataError
+from laminax.layers.base import frames
 from laminax.research.factor_graphs import Factors, Solution, solve
 from laminax.research.manifolds import SE2, SE3, Manifold
 
 _KINDS = {"SE2": SE2(), "SE3:QUAT": SE3()}
+_GRID = 128  # Origins are multiples of it, so most files get zero, and float32 holds the others exactly.
 _TAGS = [f"{role}_{kind}" for kind in _KINDS for role in ("VERTEX", "EDGE")]
 
 
@@ -25,11 +27,12 @@ class PoseGraph:
     It is a pytree, so `jax.jit(PoseGraph.solve)(graph)` compiles once for all graphs of one size.
 
     Attributes:
-        ids, poses: Each pose's name in the file, and its first estimate.
+        ids, poses: Each pose's name in the file, and its first estimate, less `origin`.
         edges: `[n_edges, 2]`, the indices of two poses.
         motions: For each edge, its second pose as measured from its first.
         whitening: For each edge, a matrix whose transpose times itself is the inverse of the covariance.
         fixed: The indices of the poses that stay where they are.
+        origin: What to add to each row of `poses`. float32 could not resolve a map's coordinates without it.
     """
 
     manifold: Manifold = dataclasses.field(metadata={"static": True})
@@ -39,6 +42,7 @@ class PoseGraph:
     motions: Any
     whitening: Any
     fixed: Any
+    origin: Any = 0.0
 
     def factors(self) -> Factors:
         """One factor for each edge, on the variables "poses"."""
@@ -50,9 +54,12 @@ class PoseGraph:
         return Factors(residual, [("poses", it) for it in self.edges.T], [self.motions, self.whitening])
 
     def solve(self, **options: Any) -> Solution:
-        """The likeliest poses, as `values["poses"]`. The options are those of `research.solve`."""
+        """The likeliest poses, with `origin` added, as `values["poses"]`. The options are `solve`'s."""
         variables = {"poses": self.poses}, {"poses": self.manifold}
-        return solve([self.factors()], *variables, fixed={"poses": self.fixed}, **options)
+        found = solve([self.factors()], *variables, fixed={"poses": self.fixed}, **options)
+        poses: Any = found.values["poses"]
+        poses = poses if frames.has_tracers((poses, self.origin)) else np.asarray(poses, np.float64)
+        return found._replace(values={"poses": poses + self.origin})
 
 
 def read_g2o(path: PathLike) -> PoseGraph:
@@ -75,14 +82,18 @@ def read_g2o(path: PathLike) -> PoseGraph:
         if id_ not in indices:
             raise DataError(f"{name}, line {number}: no VERTEX line defines pose {id_}.")
     ends, motions, whitening = zip(*reader.edges, strict=True)
+    poses = np.array(list(reader.poses.values()))
+    origin = _GRID * np.round(poses[0] / _GRID)
+    origin[2 if isinstance(reader.manifold, SE2) else 3 :] = 0
     return PoseGraph(
         reader.manifold,
         ids=np.array(list(indices)),
-        poses=np.array(list(reader.poses.values())),
+        poses=poses - origin,
         edges=np.array([[indices[it] for it in pair] for pair in ends], np.int32),
         motions=np.array(motions),
         whitening=np.array(whitening),
         fixed=np.array([indices[it] for it in reader.fixed] or [0], np.int32),
+        origin=origin,
     )
 
 

@@ -1,8 +1,9 @@
 """Operators on quantum spins. A configuration is a row of +1 (up, the first basis state) and -1 (down)."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,30 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from laminax.arguments import require_counts, require_numbers
-from laminax.errors import ConfigError
+from laminax.errors import ConfigError, DataError
+from laminax.layers.base import frames
 
 Term: TypeAlias = tuple[Sequence[int], ArrayLike]  # Some sites, and a matrix of side `2 ** len(sites)`.
 LogAmplitudes: TypeAlias = Callable[[jax.Array], jax.Array]  # From configurations `[batch, n_sites]`.
 
 PAULI_X, PAULI_Z = np.array([[0.0, 1.0], [1.0, 0.0]]), np.diag([1.0, -1.0])
+
+
+def evaluate(log_amplitudes: LogAmplitudes, spins: jax.Array) -> jax.Array:
+    """The function's results as `[batch]`. A model that ends in `Dense(1)` gives `[batch, 1]`."""
+    if not frames.has_tracers(spins) and np.any(np.abs(np.asarray(spins)) != 1):
+        raise DataError("Each spin must be +1 or -1. For bits, pass 2 * bits - 1.")
+    if (logs := log_amplitudes(spins)).shape not in [(len(spins),), (len(spins), 1)]:
+        raise ConfigError(
+            f"A wave function gives one number for each configuration, but for {len(spins)} it gave the "
+            f"shape {list(logs.shape)}."
+        )
+    return logs.reshape(-1)
+
+
+def _rows(spins: Any, sites: Sequence[int]) -> Any:
+    """For each configuration, its row in a matrix on these sites."""
+    return ((spins[:, np.array(sites, int)] < 0) << np.arange(len(sites))[::-1]).sum(axis=1)
 
 
 class SpinOperator:
@@ -53,13 +72,23 @@ class SpinOperator:
             [[1 - 2 * (site in it) for site in range(self.n_sites)] for it in [(), *self._by_flips]]
         )
         reached = spins * signs[:, None].astype(spins.dtype)
-        logs = log_amplitudes(reached.reshape(-1, self.n_sites)).reshape(len(signs), len(spins))
+        logs = evaluate(log_amplitudes, reached.reshape(-1, self.n_sites)).reshape(len(signs), len(spins))
         total = jnp.zeros(len(spins))
         for ratios, terms in zip(jnp.exp(logs[1:] - logs[0]), self._by_flips.values(), strict=True):
             for sites, elements in terms:
-                rows = ((spins[:, np.array(sites, int)] < 0) << np.arange(len(sites))[::-1]).sum(axis=1)
-                total += jnp.asarray(elements)[rows] * ratios
+                total += jnp.asarray(elements)[_rows(spins, sites)] * ratios
         return total
+
+    @functools.cached_property
+    def is_hermitian(self) -> bool:
+        """As far as 256 random rows of its matrix show. Its terms need not each be Hermitian."""
+        spins = np.random.default_rng(0).choice([-1, 1], (256, self.n_sites))
+        for flipped, terms in self._by_flips.items():
+            reached = np.where(np.isin(np.arange(self.n_sites), list(flipped)), -spins, spins)
+            there, back = (sum(it[_rows(at, sites)] for sites, it in terms) for at in (spins, reached))
+            if not np.allclose(there, np.conj(back), atol=1e-6 * sum(np.abs(it).max() for _, it in terms)):
+                return False
+        return True
 
 
 def transverse_field_ising(n_sites: int, field: float = 1.0, *, periodic: bool = True) -> SpinOperator:

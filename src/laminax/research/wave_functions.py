@@ -9,13 +9,13 @@ import jax.numpy as jnp
 
 from laminax import layers as tl
 from laminax.arguments import require_counts
-from laminax.errors import LayerError
+from laminax.errors import ConfigError, LayerError
 from laminax.fastmath import random
 from laminax.layers import Layer, Serial
 from laminax.layers.base import frames
 from laminax.layers.core.linear import require_width
 from laminax.layers.initializers import Initializer
-from laminax.research.spins import LogAmplitudes, SpinOperator
+from laminax.research.spins import LogAmplitudes, SpinOperator, evaluate
 from laminax.shapes import ShapeDtype
 
 _SMALL = tl.RandomNormalInitializer(0.05)
@@ -87,14 +87,14 @@ def metropolis(log_amplitudes: LogAmplitudes, spins: jax.Array, key: jax.Array, 
     def step(carry: tuple[jax.Array, jax.Array], drawn: Any) -> tuple[tuple[jax.Array, jax.Array], None]:
         (spins, log_prob), (flip, threshold) = carry, drawn
         proposed = jnp.where(flip, -spins, spins)
-        proposed_log_prob = 2 * log_amplitudes(proposed).real
+        proposed_log_prob = 2 * evaluate(log_amplitudes, proposed).real
         accepts = threshold < proposed_log_prob - log_prob
         return (
             jnp.where(accepts[:, None], proposed, spins),
             jnp.where(accepts, proposed_log_prob, log_prob),
         ), None
 
-    return jax.lax.scan(step, (spins, 2 * log_amplitudes(spins).real), (flips, thresholds))[0][0]
+    return jax.lax.scan(step, (spins, 2 * evaluate(log_amplitudes, spins).real), (flips, thresholds))[0][0]
 
 
 def energy(
@@ -105,8 +105,10 @@ def energy(
     That gradient is `2 Re ⟨conj(E(s) - E) ∇ log ψ(s)⟩`, where `E(s)` is the local value. With `weights`, the
     mean is weighted; all configurations with their probabilities give the exact value and gradient.
     """
+    if not hamiltonian.is_hermitian:
+        raise ConfigError("energy needs a Hermitian operator. For a lindbladian, use squared_norm instead.")
     values = jax.lax.stop_gradient(hamiltonian.local_values(log_amplitudes, spins))
-    return _expectation(values, log_amplitudes(spins), weights)
+    return _expectation(values, evaluate(log_amplitudes, spins), weights)
 
 
 def squared_norm(
@@ -114,7 +116,7 @@ def squared_norm(
 ) -> jax.Array:
     """Estimates `⟨L†L⟩` as `energy` does `⟨H⟩`. For a `lindbladian` it is zero only at the steady state."""
     local = operator.local_values(log_amplitudes, spins)
-    return _expectation(local.real**2 + local.imag**2, log_amplitudes(spins), weights)
+    return _expectation(local.real**2 + local.imag**2, evaluate(log_amplitudes, spins), weights)
 
 
 def _expectation(values: jax.Array, logs: jax.Array, weights: Any) -> jax.Array:
