@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -63,3 +64,8 @@ def wait_until(is_so, *processes):
             assert process.poll() is None or is_so(), process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.001)
+
+
+def memory(field):
+    """A size in this process's status, such as "VmRSS", in bytes. It needs Linux."""
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])

@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import re
 import sys
 from pathlib import Path
 
@@ -12,10 +11,7 @@ from laminax import config
 from laminax.pipelines import planning
 from laminax.supervised import train
 from laminax.supervised.callbacks import TrainingStepCallback
-
-
-def memory(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+from tests.processes import memory
 
 
 def resident():

@@ -14,6 +14,7 @@ import laminax
 from laminax import layers as tl
 from laminax import optimizers
 from laminax.supervised import Loop, TrainTask, hosts, sharding, trainer_lib
+from tests.processes import memory
 from tests.supervised import small_runs
 
 WIDTH, DEPTH = 1536, 24
@@ -113,7 +114,7 @@ def peaks(folder, n_steps, *joining):
         settings["sharding"] = sharding.fully_sharded()
 
     def peak():
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return memory("VmHWM")  # `ru_maxrss` would start at the peak of the process that started this one.
 
     large_run(folder / f"tiny_{n_steps}", 8, **settings).run(1)
     libraries, run = peak(), large_run(folder / "large", WIDTH, **settings)

@@ -120,7 +120,11 @@ def test_two_hosts_import_half_of_a_model_each_and_store_its_frozen_shards_once(
             assert CheckpointStore(tmp_path / name).latest().step == 3
 
 
+reads_proc = pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak size from /proc.")
+
+
 @pytest.mark.slow
+@reads_proc
 def test_none_of_four_processes_ever_holds_the_whole_state(tmp_path):
     """With Adam's two slots the state is three times the weights, so each one's own part is 0.75."""
     for n_steps, first_step in [(2, 0), (1, 2)]:
@@ -131,6 +135,7 @@ def test_none_of_four_processes_ever_holds_the_whole_state(tmp_path):
 
 
 @pytest.mark.slow
+@reads_proc
 def test_on_one_host_resuming_peaks_no_higher_than_training(tmp_path):
     trained, resumed = alone("peaks", tmp_path, 3), alone("peaks", tmp_path, 0)
     print(trained, resumed)

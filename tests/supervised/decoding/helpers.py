@@ -6,6 +6,7 @@ import numpy as np
 from laminax import layers as tl
 from laminax import shapes
 from laminax.layers.base import tree
+from laminax.models.transformer_xl import _Previous
 
 TOKENS = shapes.ShapeDtype((1, 8), np.int32)
 KEY = np.zeros(2, np.uint32)
@@ -32,7 +33,7 @@ class FullPass:
 
     def __init__(self, model, width=16):
         self._width, self._model = width, model
-        self._shifts = any(isinstance(layer, tl.ShiftRight) for layer, _ in tree.walk(model))
+        self._shifts = any(isinstance(layer, tl.ShiftRight | _Previous) for layer, _ in tree.walk(model))
         self._run = jax.jit(
             lambda inputs, weights: model.pure_fn(inputs, weights, model.state, KEY, mode="eval")[0]
         )
