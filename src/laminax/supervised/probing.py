@@ -102,10 +102,8 @@ class ModelProbe:
                 part, self.weights | moving, self.state, random.derive(*self.clock), **options
             )
         # One microbatch stands for them all, which matters to a loss that is a sum.
-        counted, scale = (
-            results[0][0],
-            count_rows(self.batch) / count_rows(part) if self.n_microbatches > 1 else 1,
-        )
+        scale = count_rows(self.batch) / count_rows(part) if self.n_microbatches > 1 else 1
+        (counted,) = results[0]
         return counted.finish(jax.tree.map(lambda it: scale * it, counted.totals))
 
 
