@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 from laminax.errors import LaminaxError
+from tests.processes import memory
 
 SECONDS_PER_FILE, SPARE_MEMORY = 20, 2**30
 
@@ -30,7 +31,7 @@ def run(module, *arguments):
 
 def cap_memory():
     if sys.platform == "linux":
-        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        used = memory("VmSize")
         resource.setrlimit(
             resource.RLIMIT_AS, (used + SPARE_MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1])
         )

@@ -14,7 +14,7 @@ from laminax.pipelines import evaluate, training
 from laminax.runs.folder import RunFolder
 from laminax.supervised import train
 from laminax.supervised.flops import count_flops
-from tests.processes import TINY_LM, output_of, sets, started, wait_until
+from tests.processes import TINY_LM, memory, output_of, sets, started, wait_until
 from tests.supervised import small_runs
 
 pytestmark = pytest.mark.slow
@@ -56,16 +56,13 @@ def test_a_run_killed_twenty_times_ends_as_one_left_alone(tmp_path):
     assert logs[0] == logs[1]
 
 
-@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads the resident size from /proc")
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads the resident size from /proc")
 def test_memory_stays_flat_over_twenty_thousand_steps(tmp_path):
-    def resident_megabytes():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
-
     loop = small_runs.loop(tmp_path, log_at=100, eval_at=200, checkpoint_at=200)
     loop.run(2000)
-    before = resident_megabytes()
+    before = memory("VmRSS")
     loop.run(20_000)
-    assert resident_megabytes() - before < 5
+    assert memory("VmRSS") - before < 5 * 2**20
 
 
 def test_lm_small_learns_shakespeare_in_both_precisions(shared_data, tmp_path):
