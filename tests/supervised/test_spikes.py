@@ -67,11 +67,18 @@ def test_the_moments_start_as_plain_ones_and_end_as_moving_ones():
     np.testing.assert_allclose(moments_after(losses), expected, 1e-4)
 
 
-@pytest.mark.parametrize(("step", "n_steps"), [(3, 100), (0, 5000)])
-def test_an_outlier_in_the_burn_in_does_not_hide_later_spikes(step, n_steps):
+@pytest.mark.parametrize(("steps", "n_steps"), [([0], 100), ([1], 100), ([3], 100), ([0, 1], 5000)])
+def test_an_outlier_in_the_burn_in_does_not_hide_later_spikes(steps, n_steps):
     losses = noisy(n_steps)
-    losses[step] = 1e20
+    losses[steps] = 1e20
     assert SpikeFilter().judge(moments_after(losses), 50.0)[0]
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_loss_of_zero_at_the_start_does_not_make_spikes_of_ordinary_ones(step):
+    losses = noisy(100)
+    losses[step] = 0
+    assert not SpikeFilter().judge(moments_after(losses), 5.2)[0]
 
 
 def test_four_devices_with_sharded_experts_have_the_losses_of_one_and_skip_the_same_step():
