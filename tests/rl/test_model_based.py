@@ -5,6 +5,7 @@ import pytest
 
 from laminax import layers as tl
 from laminax import pipelines, rl
+from laminax.errors import ConfigError
 
 GENERATOR = np.random.default_rng(0)
 REWARDS, GOES_ON = GENERATOR.normal(size=(5, 3)), GENERATOR.uniform(0.5, 1, (5, 3))
@@ -73,6 +74,11 @@ def test_only_a_stochastic_model_sees_a_risk_that_the_mean_hides(n_samples, acti
     agent = rl.ModelBasedAgent(Ledge, n_samples=n_samples, progress=False, **options)
     agent.run(256 * 40)
     assert agent.actor.best_actions(np.zeros((9, 1), np.float32)).tolist() == [action] * 9
+
+
+def test_a_setting_that_it_could_only_ignore_is_refused():
+    with pytest.raises(ConfigError, match="double_q"):
+        rl.ModelBasedAgent(Ledge, double_q=True)
 
 
 @pytest.mark.slow

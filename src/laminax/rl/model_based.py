@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from laminax import layers as tl
 from laminax.arguments import require_counts, require_numbers
 from laminax.config import configurable
+from laminax.errors import ConfigError
 from laminax.layers import Layer, Serial
 from laminax.rl.dqn import DQN
 from laminax.rl.rollouts import Rollout
@@ -90,11 +91,13 @@ class ModelBasedAgent(DQN):
     Args:
         n_samples: With 1, it plans with the mean next state. With more, it averages the value over that many
             draws from a Gaussian, whose deviation it learns too.
-        **settings: `DQN`'s. Each of the three networks has its own `body`.
+        **settings: `DQN`'s, but for `double_q`. Each of the three networks has its own `body`.
     """
 
     def __init__(self, env: Any = None, *, n_samples: int = 1, **settings: Any) -> None:
         require_counts(self, n_samples=n_samples)
+        if "double_q" in settings:
+            raise ConfigError("ModelBasedAgent takes no double_q: its targets are the highest Q values.")
         self._n_samples = n_samples
         super().__init__(env, **settings)
 
