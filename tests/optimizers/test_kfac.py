@@ -100,6 +100,29 @@ def test_a_convolutions_step_is_that_of_a_dense_layer_on_its_windows():
     np.testing.assert_allclose(step, expected, rtol=1e-3, atol=1e-4)
 
 
+def padded_windows(signals, before, after, stride):
+    padded = np.pad(signals, [(0, 0), (before, after), (0, 0)])
+    return [it[at : at + 3].ravel() for it in padded for at in range(0, len(it) - 2, stride)]
+
+
+@pytest.mark.parametrize(
+    ("make", "windows_of"),
+    [
+        (tl.Conv, lambda it: padded_windows(it, 0, 1, stride=2)),
+        (tl.ConvTranspose, lambda it: padded_windows(np.insert(it, [1, 2, 3], 0, axis=1), 2, 1, stride=1)),
+    ],
+)
+def test_strides_and_padding_change_only_the_windows(make, windows_of):
+    generator = np.random.default_rng(0)
+    signals = generator.normal(size=(9, 4, 2)).astype(np.float32)
+    jacobian = np.kron(with_ones(windows_of(signals)), np.eye(3))
+    targets = generator.normal(size=len(jacobian)).astype(np.float32)
+    conv = make(3, (3,), (2,), "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
+    weights, step = first_step(conv, (signals, targets.reshape(9, -1, 3)), tl.L2Loss(), estimator="exact")
+    fisher, gradient = (2 * jacobian.T @ it / targets.size for it in (jacobian, jacobian @ weights - targets))
+    np.testing.assert_allclose(step, np.linalg.solve(fisher + 0.01 * np.eye(21), gradient), 1e-3, 1e-4)
+
+
 def test_any_other_weight_gets_the_diagonal():
     ids = np.arange(4, dtype=np.int32)
     weights, step = first_step(tl.Embedding(5, 2), (ids, Y[:4]), tl.L2Loss(), estimator="exact")

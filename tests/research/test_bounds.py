@@ -90,13 +90,14 @@ def test_narrow_boxes_are_enclosed_when_xla_optimises(optimizations):
     assert (np.maximum(low - outputs, outputs - high) / (1 + np.abs(outputs))).max() < 3e-6
 
 
-def test_convolutions_pooling_and_batch_norm_pass():
+@pytest.mark.parametrize("methods", [METHODS[:2], pytest.param(METHODS, marks=pytest.mark.slow)])
+def test_convolutions_pooling_and_batch_norm_pass(methods):
     model = tl.Serial(
         *(tl.Conv(3, (3, 3), padding="SAME"), tl.BatchNorm(), tl.Relu(), tl.AvgPool((2, 2))),
         *(tl.Branch(tl.Conv(3, (2, 2), (2, 2), "SAME"), tl.Conv(3, (1, 1), (2, 2))), tl.SubtractTop()),
         *(tl.Negate(), tl.Flatten(), tl.Dense(2)),
     )
-    assert_sound_and_ordered(with_random_weights(model, (1, 4, 4, 2), 0), (4, 4, 2), 0, METHODS[:2])
+    assert_sound_and_ordered(with_random_weights(model, (1, 4, 4, 2), 0), (4, 4, 2), 0, methods)
 
 
 def exact_minimum(layers, lower, upper, direction):

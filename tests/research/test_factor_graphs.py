@@ -98,6 +98,33 @@ def test_gradients_through_the_solve_match_differences_of_scipys_solutions():
     assert not of_start[2:].any()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("group", [SE2(), SE3()])
+def test_gradients_through_a_solve_for_poses_match_differences_of_scipys_solutions(group):
+    """One pose is the mean of three measured ones, which a parameter moves."""
+    generator = np.random.default_rng(0)
+    measured, motions = generator.normal(0, 0.5, (2, 3, group.n_dimensions))
+
+    def place(amount):
+        poses = group.exp(measured + amount * motions)
+        factors = Factors(lambda pose, seen: group.local(seen, pose), [("pose", [0, 0, 0])], [poses])
+        return solve([factors], {"pose": poses[:1]}, {"pose": group}, tolerance=1e-8).values["pose"][0, 1]
+
+    def place_by_scipy(amount):
+        inverses = [linalg.expm(-as_twist(it)) for it in measured + amount * motions]
+
+        def residuals(tangent):
+            twists = np.array([linalg.logm(it @ linalg.expm(as_twist(tangent))).real for it in inverses])
+            return twists[:, [0, 1, 2, 2, 0, 1], [3, 3, 3, 1, 2, 0]].ravel()
+
+        found = optimize.least_squares(residuals, measured[0], "3-point", ftol=1e-14, gtol=1e-12)
+        return linalg.expm(as_twist(found.x))[1, 3]
+
+    below, above = place_by_scipy(-0.01), place_by_scipy(0.01)
+    expected = (below + above) / 2, (above - below) / 0.02
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(place))(0.0), expected, rtol=2e-3)
+
+
 def test_damping_finds_a_minimum_that_full_steps_run_away_from():
     def cost(method):
         factors = [Factors(jnp.arctan, [("x", [0])])]
