@@ -31,13 +31,6 @@ from laminax.supervised.trainer import seed_everything
 from laminax.trees import Tree
 
 _LOOP = "laminax.supervised.training.Loop"
-_COMPILER_OPTIONS = {
-    # The machine code is never run, and optimising it changes no buffer.
-    "xla_backend_optimization_level": 0,
-    "xla_llvm_disable_expensive_passes": True,
-    # For a CPU, XLA would join all gradients into one all-reduce, so each device would hold them whole.
-    "xla_disable_hlo_passes": "cpu-all-reduce-combiner",
-}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -117,7 +110,7 @@ def plan(n_devices: int | None = None) -> Plan:
     out_shardings = _split(places, step)[0], placement.replicated
     program = jax.jit(run, donate_argnums=0, out_shardings=out_shardings, keep_unused=True)
     moving, frozen = _split(state, step)
-    compiled: Any = program.lower(moving, frozen, batch, settings).compile(_COMPILER_OPTIONS)
+    compiled: Any = program.lower(moving, frozen, batch, settings).compile(_compiler_options(placement))
     memory = compiled.memory_analysis()
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes
     total += memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -133,6 +126,19 @@ def plan(n_devices: int | None = None) -> Plan:
         traffic=traffic_of(compiled.as_text()),
         flops=count_flops(step, state, batch, settings),
     )
+
+
+def _compiler_options(placement: Placement) -> dict[str, Any]:
+    # For a CPU, XLA would join all gradients into one all-reduce, so each device would hold them whole.
+    passes = ["cpu-all-reduce-combiner"]
+    if placement.is_on_cpu and jax.__version_info__ < (0, 12):
+        passes.append("cse_barrier_expander")  # It runs too early there, and so undoes `Remat`.
+    return {
+        # The machine code is never run, and optimising it changes no buffer.
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_disable_hlo_passes": ",".join(passes),
+    }
 
 
 def _setting(name: str) -> Any:
