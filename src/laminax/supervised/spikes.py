@@ -41,7 +41,8 @@ class SpikeFilter:
         """Whether a finite loss is a spike, and the moments after it."""
         count, mean, variance = moments
         # The first loss had nothing to be clipped against, so the first two are taken in rising order.
-        mean, loss = jnp.where((count == 1) & (loss < mean), jnp.stack([loss, mean]), jnp.stack([mean, loss]))
+        pair = jnp.stack([mean, loss])
+        mean, loss = jnp.where(count == 1, pair.sort(), pair)
         # With no floor, a loss that had been constant would never be allowed to rise.
         limit = self.threshold * jnp.maximum(jnp.sqrt(variance), 1e-3 * jnp.abs(mean) + 1e-12)
         is_ready = count >= self.n_burn_in_steps
